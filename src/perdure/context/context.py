@@ -1,0 +1,114 @@
+"""`AgentContext`: one execution."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, Self
+
+from typing_extensions import TypeVar
+
+from perdure.context.bus import BUFFER, EventBus, Subscription
+from perdure.context.signal import Signal
+from perdure.types.event import AgentEvent
+from perdure.types.settings import ContextConfig, require_number
+from perdure.types.wire import require_json
+
+Deps = TypeVar("Deps", default=Any)
+_DEFAULTS = ContextConfig()
+_ABSENT = object()
+
+
+class AgentContext(Generic[Deps]):
+    """Values, an interrupt signal, an event bus and settings. Every method is safe to call from any thread.
+
+    A tool gets one by taking a parameter of this type.
+    """
+
+    def __init__(self, execution_id: str, session_id: str | None = None, *, deps: Deps | None = None) -> None:
+        self.execution_id = execution_id
+        self.session_id = session_id
+        self.deps: Deps = deps  # type: ignore[assignment]
+        self.idempotency_key = ""  # in a tool, the call's id: unique, and the same after a crash
+        self._config = _DEFAULTS
+        self._parent: AgentContext[Any] | None = None
+        self._values: dict[str, Any] = {}
+        self._json_only = False
+        self._signal = Signal()
+        self._bus = EventBus()
+
+    @classmethod
+    def with_session(cls, execution_id: str, session_id: str) -> Self:
+        return cls(execution_id, session_id)
+
+    def child(self, execution_id: str) -> Self:
+        """A context with values of its own, which shares this one's interrupt signal and event bus."""
+        return self._derive(execution_id=execution_id, _parent=self, _values={})
+
+    def with_config(self, config: ContextConfig) -> Self:
+        """The same context, values included, under other settings."""
+        return self._derive(_config=config)
+
+    def _derive(self, **changes: Any) -> Self:
+        derived = object.__new__(type(self))
+        derived.__dict__ = {**self.__dict__, **changes}
+        return derived
+
+    @property
+    def config(self) -> ContextConfig:
+        return self._config
+
+    @property
+    def parent(self) -> AgentContext[Any] | None:
+        return self._parent
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._values.get(key, default)
+
+    def set(self, key: str, value: Any) -> None:
+        """Keep a value. In a stored session it must be JSON, since it is journaled."""
+        if self._json_only:
+            require_json({key: value}, f"The context value {key!r} of a stored session")
+        self._values[key] = value
+
+    def remove(self, key: str) -> Any:
+        """Drop a value and return it, or None."""
+        return self._values.pop(key, None)
+
+    def contains(self, key: str) -> bool:
+        return key in self._values
+
+    def keys(self) -> list[str]:
+        return list(self._values)
+
+    def find(self, key: str, default: Any = None) -> Any:
+        """The value in this context or else in its nearest ancestor that has it."""
+        context: AgentContext[Any] | None = self
+        while context is not None:
+            if (value := context._values.get(key, _ABSENT)) is not _ABSENT:
+                return value
+            context = context._parent
+        return default
+
+    def is_interrupted(self) -> bool:
+        return self._signal.is_set
+
+    def trigger_interrupt(self) -> None:
+        self._signal.set()
+
+    def clear_interrupt(self) -> None:
+        self._signal.clear()
+
+    async def wait_for_interrupt(self) -> None:
+        await self._signal.wait()
+
+    def emit_event(self, event: AgentEvent) -> None:
+        self._bus.emit(event)
+
+    def subscribe(self, event_type: str = "*", *, buffer: int = BUFFER) -> Subscription:
+        """Receive the events of one type, or all of them, from now on."""
+        require_number("buffer", buffer)
+        subscription = Subscription(self._bus, event_type, buffer)
+        self._bus.add(subscription)
+        return subscription
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.execution_id!r}, session_id={self.session_id!r})"

@@ -1,0 +1,1 @@
+"""The two protocols that the engine is written against: `Model` and `Store`."""

@@ -1,0 +1,71 @@
+"""What the engine needs of a tool, whatever it is made from."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol, runtime_checkable
+
+import msgspec
+
+from perdure.context import AgentContext
+from perdure.ports.model import ToolSpec
+
+
+class Arguments(msgspec.Struct, frozen=True):
+    """A call's validated arguments."""
+
+    json: dict[str, Any]  # canonical, with defaults filled in: what is journaled, compared and shown for approval
+    value: Any  # whatever the tool's `run` takes
+
+
+class Tool(ABC):
+    """Something that a model may call. `tool()` makes one from a function."""
+
+    name: str
+    description: str = ""
+    repeatable: bool = False  # safe to run again when a crash has left its outcome unknown
+    timeout: float | None = None  # seconds
+
+    @property
+    @abstractmethod
+    def parameters(self) -> dict[str, Any]:
+        """The JSON Schema of the arguments, an object."""
+
+    def validate(self, arguments: dict[str, Any]) -> Arguments:
+        """Check the arguments that the model gave, or raise `ToolError` saying what is wrong with them."""
+        return Arguments(arguments, arguments)
+
+    @abstractmethod
+    async def run(self, ctx: AgentContext[Any], arguments: Any) -> Any:
+        """Carry out a call, given `Arguments.value`. Return an output model, or a plain value to be wrapped in one."""
+
+    async def needs_approval(self, ctx: AgentContext[Any], arguments: Any) -> bool:
+        return False
+
+    async def reconcile(self, ctx: AgentContext[Any], arguments: Any) -> Any:
+        """After a crash inside this call, find out what happened and return it as the result. None: unknown."""
+        return None
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(self.name, self.description, self.parameters)
+
+    @cached_property
+    def version(self) -> str:
+        """Changes when the parameters do, so that an approval cannot pass to a different tool of the same name."""
+        return hashlib.sha256(msgspec.json.encode(self.parameters, order="sorted")).hexdigest()[:16]
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+
+@runtime_checkable
+class Toolset(Protocol):
+    """Tools that are known only at run time, such as a remote server's."""
+
+    async def list_tools(self) -> Sequence[Tool]:
+        """Called at the start of each execution. On a name clash the later tool gets a numbered suffix."""
+        ...

@@ -1,0 +1,1 @@
+"""Values. Nothing here does I/O; the public names are exported from `perdure`."""

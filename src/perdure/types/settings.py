@@ -1,0 +1,83 @@
+"""Settings, as immutable values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from perdure.types.errors import ConfigError
+
+if TYPE_CHECKING:
+    from perdure.ports.model import Model
+
+ThinkingLevel = Literal["off", "minimal", "low", "medium", "high"]
+
+
+def require_number(name: str, value: object, minimum: float = 0, *, inclusive: bool = False) -> None:
+    """Refuse anything but None or a number above `minimum`."""
+    if value is None:
+        return
+    if isinstance(value, int | float) and (value > minimum or (inclusive and value == minimum)):
+        return
+    raise ConfigError(f"{name} must be a number {'of at least' if inclusive else 'above'} {minimum}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Limits:
+    """What one run may use. None is no limit. Tokens, tool calls and cost include those of sub-agents."""
+
+    max_turns: int | None = 100  # model replies
+    max_tokens: int | None = None  # input plus output
+    max_tool_calls: int | None = None
+    max_seconds: float | None = None  # of work: waiting for approval is free
+    max_cost: float | None = None  # dollars
+    max_parallel_calls: int = 64
+    max_depth: int = 5  # levels of sub-agents
+    max_result_chars: int = 50_000  # of one tool result, as the model sees it
+    max_call_attempts: int = 3  # starts of one repeatable call, across crashes
+    max_output_attempts: int = 3  # answers that may fail to validate as `output`
+
+    def __post_init__(self) -> None:
+        for limit in fields(self):
+            may_be_zero = limit.name in ("max_tool_calls", "max_depth")
+            require_number(f"Limits.{limit.name}", getattr(self, limit.name), inclusive=may_be_zero)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Compaction:
+    """When and how a conversation is shortened to fit the context window."""
+
+    threshold: float = 0.8  # the share of the window at which it starts
+    keep_turns: int = 2  # the latest turns, which stay word for word
+    model: Model | str | None = None  # writes the summaries; by default the agent's own
+
+    def __post_init__(self) -> None:
+        require_number("Compaction.keep_turns", self.keep_turns)
+        if not 0 < self.threshold <= 1:
+            raise ConfigError(f"Compaction.threshold must be above 0 and at most 1, not {self.threshold!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class ContextConfig:
+    """Settings of one execution."""
+
+    timeout_ms: int | None = None
+    max_retries: int = 3  # of one model call
+    enable_tracing: bool = False
+    custom: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_number("ContextConfig.timeout_ms", self.timeout_ms)
+        require_number("ContextConfig.max_retries", self.max_retries, inclusive=True)
+
+
+@dataclass(frozen=True, slots=True)
+class AgentConfig:
+    """Which model answers, and how hard it thinks."""
+
+    model: Model | str
+    thinking_level: ThinkingLevel | None = None
+
+    def __post_init__(self) -> None:
+        if self.thinking_level not in (None, *(levels := get_args(ThinkingLevel))):
+            raise ConfigError(f"thinking_level must be one of {', '.join(levels)}, not {self.thinking_level!r}")

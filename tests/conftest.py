@@ -1,0 +1,25 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+PROVIDER_PREFIXES = (
+    "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "AZURE_OPENAI_", "OPENROUTER_", "GROQ_", "DEEPSEEK_", "MISTRAL_",
+    "OLLAMA_", "VLLM_", "LLAMA_",
+)  # fmt: skip
+SETTINGS = ("PERDURE_MODEL", "PERDURE_STORE", "PERDURE_TOKEN", "DISPLAY_MODE")
+
+# No test may reach a real provider, in this process or in one that it starts.
+for name in list(os.environ):
+    if name.startswith(PROVIDER_PREFIXES) or name in SETTINGS:
+        del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def private_data_folder(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
