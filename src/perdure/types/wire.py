@@ -2,14 +2,18 @@
 
 import math
 import re
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 
 from perdure.types.errors import ConfigError, DecodeError
+from perdure.types.jsonable import MAX_NESTING as MAX_NESTING
+from perdure.types.jsonable import jsonable
 
 T = TypeVar("T")
-MAX_NESTING = 100
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Decoder = Callable[[Any, str], T]  # takes the data and the path at which it was found
 _NAMED_FIELD = re.compile(r"(?:missing required|unknown) field `(.*)`")
 
 
@@ -47,3 +51,45 @@ def require_json(value: Any, what: str, depth: int = 0) -> None:
         raise ConfigError(f"{what} must be JSON, which has no {value}")
     elif not (value is None or isinstance(value, str | int | float)):
         raise ConfigError(f"{what} must be JSON, but holds a value of type {type(value).__name__}; convert it first")
+
+
+def join_path(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def read(data: Any, kind: Any, path: str) -> Any:
+    """Validate `data`, which was found at `path` in a larger value, as `kind`. `Any` stands for any JSON value."""
+    if kind is Any:
+        try:
+            require_json(data, "the value")
+        except ConfigError as error:
+            raise DecodeError(path, str(error)) from None
+        return jsonable(data)
+    try:
+        return convert(data, kind, "")
+    except DecodeError as error:
+        inner = error.field if error.field[:1] in ("", "[") else f".{error.field}"
+        raise DecodeError(path + inner, error.problem) from None
+
+
+class Fields:
+    """Reads a serialized struct field by field. Unknown fields are ignored, so that a newer writer can add some."""
+
+    def __init__(self, data: Any, path: str, name: str) -> None:
+        self._data: dict[str, Any] = read(data, dict, path or name)
+        self._path = path
+
+    def get(self, name: str, kind: Any, default: Any = msgspec.NODEFAULT) -> Any:
+        return self.decode(name, lambda data, path: read(data, kind, path), default)
+
+    def decode(self, name: str, decoder: Decoder[T], default: Any = msgspec.NODEFAULT) -> T:
+        """Give a field and its path to `decoder`. A field whose default is None may also be null."""
+        path = join_path(self._path, name)
+        data = self._data.get(name, default)
+        if data is msgspec.NODEFAULT:
+            raise DecodeError(path, "this required field is missing")
+        return cast(T, default) if data is default else decoder(data, path)
+
+    def decode_each(self, name: str, decoder: Decoder[T]) -> list[T]:
+        path = join_path(self._path, name)
+        return [decoder(item, f"{path}[{index}]") for index, item in enumerate(self.get(name, list, []))]
