@@ -40,7 +40,7 @@ class MediaOutputModel(ToolOutputModel):
         }
 
     def handle_model(self) -> ModelContent:
-        # What a provider would refuse is described instead, since a refused result would fail every later request.
+        # What no provider takes is described instead: a refused result would fail every later request too.
         data = decode_base64(self.base64_data)
         if not data:
             return f"{self._describe()}: not shown, because its data is {'not base64' if data is None else 'empty'}"

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import csv
 import io
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from perdure.outputs.base import ToolOutputModel
 from perdure.types.terminal import printable
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
+    from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 
+_NO_ROWS = "(no rows)"
 _UNLIMITED_WIDTH = 1_000_000
+_MIN_COLUMN_WIDTH = 8  # with its padding and border
 
 
 class TableOutputModel(ToolOutputModel):
@@ -25,7 +28,8 @@ class TableOutputModel(ToolOutputModel):
         from rich.console import Console
 
         drawn = io.StringIO()
-        Console(file=drawn, width=_UNLIMITED_WIDTH, color_system=None, force_jupyter=False).print(self._table())
+        console = Console(file=drawn, width=_UNLIMITED_WIDTH, height=1, color_system=None, force_jupyter=False)
+        console.print(_Grid(self.headers, self.rows))
         return drawn.getvalue().removesuffix("\n")
 
     def handle_api(self) -> dict[str, Any]:
@@ -33,26 +37,43 @@ class TableOutputModel(ToolOutputModel):
 
     def handle_model(self) -> str:
         """CSV, which takes fewer tokens than JSON and stays unambiguous whatever the cells hold."""
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows([self.headers, *self.rows] if self.headers else self.rows)
-        return text.getvalue().removesuffix("\n") if self.rows else f"{text.getvalue()}(no rows)"
+        lines = [_csv_line(self.headers)] if self.headers else []
+        return "\n".join(lines + ([_csv_line(row) for row in self.rows] or [_NO_ROWS]))
 
     def renderable(self) -> RenderableType:
-        return self._table()
+        return _Grid(self.headers, self.rows)
 
-    def _table(self) -> RenderableType:
+
+def _csv_line(cells: list[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line).writerow(cells)  # only with its own line ending does the writer quote both CR and LF
+    return line.getvalue().removesuffix("\r\n")
+
+
+class _Grid:
+    """A Rich table; or, where Rich would squeeze columns down to nothing, a block of lines for each row."""
+
+    def __init__(self, headers: list[str], rows: list[list[str]]) -> None:
+        self._headers, *self._rows = [[printable(cell).expandtabs(4) for cell in row] for row in (headers, *rows)]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         from rich.table import Table
         from rich.text import Text
 
-        def cell(text: str) -> Text:
-            return Text(printable(text).expandtabs(4))
-
-        columns = max(map(len, [self.headers, *self.rows]))
+        columns = max(map(len, [self._headers, *self._rows]))
+        headers = self._headers + [""] * (columns - len(self._headers))
         if not columns:
-            return Text("(no rows)")
-        table = Table(show_header=bool(self.headers))
-        for header in self.headers + [""] * (columns - len(self.headers)):
-            table.add_column(cell(header), overflow="fold")
-        for row in self.rows:
-            table.add_row(*map(cell, row))
-        return table
+            yield Text(_NO_ROWS)
+        elif columns * _MIN_COLUMN_WIDTH < options.max_width:
+            table = Table(show_header=bool(self._headers))
+            for header in headers:
+                table.add_column(Text(header), overflow="fold")
+            for row in self._rows:
+                table.add_row(*map(Text, row))
+            yield table
+        else:
+            for index, row in enumerate(self._rows or [[]]):
+                if index:
+                    yield Text()
+                for header, cell in zip_longest(headers, row, fillvalue=""):
+                    yield Text.assemble((f"{header}: " if header else "", "bold"), cell)

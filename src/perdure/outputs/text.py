@@ -53,7 +53,8 @@ class CodeOutputModel(ToolOutputModel):
             return Text(code)
         # The ANSI theme follows the terminal's own palette. Only its colours are kept: a Syntax crops long lines.
         coloured = Syntax(code, self.language, theme="ansi_dark").highlight(code)
-        return Text(coloured.plain.removesuffix("\n"), spans=coloured.spans)
+        coloured.remove_suffix("\n")
+        return Text().append_text(coloured)
 
 
 class ErrorOutputModel(ToolOutputModel):

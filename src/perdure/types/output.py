@@ -103,6 +103,8 @@ class AgentOutput(Generic[T]):
         return AgentOutput(OutputContent.error(message))
 
     def with_duration(self, duration_ms: int) -> Self:
+        if type(duration_ms) is not int or duration_ms < 0:
+            raise ConfigError(f"duration_ms must be a whole number of milliseconds, not {duration_ms!r}")
         return replace(self, duration_ms=duration_ms)
 
     def with_metadata(self, key: str, value: Any) -> Self:
