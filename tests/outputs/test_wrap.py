@@ -88,6 +88,7 @@ def test_a_list_of_output_models_keeps_its_media():
     group = wrap(["Before:", wrap(PNG)])
     assert group.handle_model() == [TextPart("Before:"), TextPart("image/png, 8 bytes"), MediaPart("image/png", PNG)]
     assert from_api(group.handle_api()) == group
+    assert group.model_dump()["items"][0] == {"content": "Before:"}
 
 
 def test_a_cycle_is_cut_and_a_shared_value_is_not():

@@ -128,6 +128,8 @@ LOOP.append(LOOP)
         (AgentInput, {"Binary": [0, True]}, "Binary[1]"),
         (AgentInput, {"Binary": "iVBORw=="}, "Binary"),
         (AgentInput, {"Json": LOOP}, "Json"),
+        (AgentInput, {"Json": 10**5000}, "Json"),
+        (AgentInput, {"Map": {10**5000: 1}}, "Map"),
         (AgentState, {"Error": None}, "Error"),
         (AgentState, "ready", "AgentState"),
         (TokenUsage, {"prompt_tokens": -1}, "prompt_tokens"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
+from pydantic import SerializeAsAny, ValidationError
 
 from perdure.outputs.base import ModelContent, ToolOutputModel
 from perdure.outputs.files import FileListOutputModel
@@ -35,7 +35,7 @@ _BUILT_IN: dict[str, type[ToolOutputModel]] = {
 class GroupOutputModel(ToolOutputModel):
     """Several outputs of one call, such as a caption and two images."""
 
-    items: list[ToolOutputModel]
+    items: list[SerializeAsAny[ToolOutputModel]]
 
     def handle_console(self) -> str:
         return "\n".join(printable(item.handle_console()) for item in self.items)

@@ -13,7 +13,7 @@ import msgspec
 from perdure.types.text import clean_json
 
 MAX_NESTING = 100
-_MAX_INT_BITS = 14_000  # Python refuses to write an integer of more than 4,300 digits
+MAX_INT_BITS = 14_000  # Python refuses to write an integer of more than 4,300 digits
 
 
 def jsonable(value: object) -> Any:
@@ -50,7 +50,7 @@ class _Walk:
         if kind is str or kind is bool or value is None:
             return value
         if kind is int:
-            return value if value.bit_length() <= _MAX_INT_BITS else hex(value)
+            return value if value.bit_length() <= MAX_INT_BITS else hex(value)
         if kind is float:
             return value if math.isfinite(value) else str(value)
         if depth > MAX_NESTING:

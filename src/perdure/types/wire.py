@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar, cast
 import msgspec
 
 from perdure.types.errors import ConfigError, DecodeError
+from perdure.types.jsonable import MAX_INT_BITS, jsonable
 from perdure.types.jsonable import MAX_NESTING as MAX_NESTING
-from perdure.types.jsonable import jsonable
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -42,13 +42,15 @@ def require_json(value: Any, what: str, depth: int = 0) -> None:
     if isinstance(value, dict):
         for key, item in value.items():
             if not isinstance(key, str):
-                raise ConfigError(f"{what} must be JSON, whose keys are strings, but has the key {key!r}")
+                raise ConfigError(f"{what} must be JSON, whose keys are strings, but has the key {jsonable(key)!r:.60}")
             require_json(item, what, depth + 1)
     elif isinstance(value, list | tuple):
         for item in value:
             require_json(item, what, depth + 1)
     elif isinstance(value, float) and not math.isfinite(value):
         raise ConfigError(f"{what} must be JSON, which has no {value}")
+    elif isinstance(value, int) and value.bit_length() > MAX_INT_BITS:
+        raise ConfigError(f"{what} holds an integer too long to write as JSON; make it a string")
     elif not (value is None or isinstance(value, str | int | float)):
         raise ConfigError(f"{what} must be JSON, but holds a value of type {type(value).__name__}; convert it first")
 
