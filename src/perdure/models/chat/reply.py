@@ -1,0 +1,243 @@
+"""Reading a reply, from any of the many servers that get the protocol almost right."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from perdure.models.failures import classify, refusal
+from perdure.models.reader import Json, Reader, arguments_text, count, dollars, parse_leniently
+from perdure.types.deltas import ReasoningDelta, TextDelta
+from perdure.types.errors import ModelError
+from perdure.types.messages import OpaquePart, Part, ReasoningPart, StopReason, TextPart, Usage
+from perdure.types.text import clean_json
+
+_CUT_SHORT = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
+_FILTERED = ("content_filter", "refusal", "safety", "sensitive")
+_FAILED = ("error", "abort", "network_error", "insufficient_system_resource")
+
+
+class Function(Struct, gc=False):
+    name: str | None = None
+    arguments: Any = None
+
+
+class Fragment(Struct, gc=False):
+    index: int | str | None = None
+    id: str | int | None = None
+    function: Function | None = None
+    extra_content: Json | None = None  # Gemini's signature
+
+
+class Delta(Struct, gc=False):
+    content: str | list[Json] | None = None
+    tool_calls: list[Fragment] | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None
+    reasoning_details: list[Json] | None = None
+    refusal: str | None = None
+    audio: Json | None = None
+
+
+class Choice(Struct, gc=False):
+    index: int | None = None
+    delta: Delta | None = None
+    message: Delta | None = None
+    finish_reason: str | None = None
+    error: Any = None
+
+
+class Chunk(Struct, gc=False):
+    choices: list[Choice] | None = None
+    usage: Any = None
+    x_groq: Json | None = None
+    error: Any = None
+    message: Any = None  # this and the next two: an error with no wrapper
+    detail: Any = None
+    code: Any = None
+
+
+class Call(Struct):
+    index: int | str | None
+    id: str | int | None
+    name: str
+    pieces: list[str]
+    native: Json | None = None
+    may_be_echo: bool = False
+
+    def is_whole(self) -> bool:
+        if not self.pieces or not self.pieces[-1].rstrip().endswith("}"):
+            return False
+        try:
+            parse_leniently("".join(self.pieces).encode("utf-8", "replace"))
+        except ValueError:
+            return False
+        return True
+
+
+class ChatReader(Reader):
+    decoder = msgspec.json.Decoder(Chunk)
+
+    def __init__(self, origin: str, tool_names: Mapping[str, str]) -> None:
+        super().__init__(origin, tool_names)
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._reasoning_field = ""
+        self._details: list[Json] = []
+        self._unknown: list[Json] = []
+        self._refusal: list[str] = []
+        self._calls: list[Call] = []
+        self._latest: dict[object, Call] = {}  # by index, and by index and id
+        self._usage: Any = None
+        self._totalled_at = -1  # the progress when a chunk held nothing but usage
+
+    def read(self, chunk: Chunk) -> None:
+        if chunk.error:
+            raise classify(chunk.error)
+        if chunk.choices:
+            for choice in chunk.choices:
+                if choice.index and len(chunk.choices) > 1:
+                    continue
+                if delta := choice.delta or (None if self.progress else choice.message):
+                    self._read_delta(delta)
+                if choice.finish_reason or choice.error or (choice.message and not choice.delta):
+                    self._finish(choice)
+        elif chunk.usage:
+            self._totalled_at = self.progress
+        elif chunk.detail or (chunk.message and chunk.code):
+            raise classify({"message": chunk.message or chunk.detail, "code": chunk.code})
+        if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.get("usage")):
+            self._usage = usage
+
+    def read_other(self, data: bytes) -> None:
+        if data.strip() == b"[DONE]":
+            # Some servers never give a finish reason. A gateway adds [DONE] to a broken stream too, but not its usage.
+            if self.stop is None and self._totalled_at == self.progress and count(self._usage, "completion_tokens"):
+                self.stop = StopReason.STOP
+            if self.stop is None:
+                self.reply()  # which says what is wrong
+            self.closed = True
+            self.progress += 1
+
+    def _read_delta(self, delta: Delta) -> None:
+        if reasoning := delta.reasoning_content or delta.reasoning:
+            self._think(reasoning, "reasoning_content" if delta.reasoning_content else "reasoning")
+        if content := delta.content or (delta.audio and delta.audio.get("transcript")):
+            if type(content) is str:
+                self._text.append(content)
+                self.emit(TextDelta, content)
+            else:
+                self._read_blocks(content)
+        if delta.tool_calls:
+            for position, fragment in enumerate(delta.tool_calls):
+                self._read_fragment(fragment, position)
+        if delta.reasoning_details:
+            self._read_details(delta.reasoning_details)
+        if delta.refusal:
+            self._refusal.append(delta.refusal)
+            self.progress += len(delta.refusal)
+
+    def _think(self, text: object, field: str) -> None:
+        if isinstance(text, str):
+            self._reasoning_field = field
+            self._reasoning.append(text)
+            self.emit(ReasoningDelta, text)
+
+    def _read_blocks(self, blocks: Any) -> None:
+        for block in blocks:
+            if block.get("type") == "text":
+                self._read_delta(Delta(block.get("text")))
+            elif block.get("type") == "thinking":
+                thought = block.get("thinking") or ""
+                self._think(thought if type(thought) is str else "".join(p.get("text", "") for p in thought), "content")
+            else:
+                self._unknown.append(block)
+                self.progress += 1
+
+    def _read_details(self, details: list[Json]) -> None:
+        """OpenRouter streams each block of reasoning in pieces, and wants it back whole."""
+        for detail in details:
+            self.progress += 1
+            last = self._details[-1] if self._details else {}
+            same_block = all(last.get(key) == detail.get(key) for key in ("type", "index"))
+            if not last or not same_block or "data" in detail or last.get("signature"):
+                self._details.append(detail)
+                continue
+            for key, value in detail.items():
+                if value:
+                    last[key] = (last.get(key) or "") + value if key in ("text", "summary") else value
+
+    def _read_fragment(self, fragment: Fragment, position: int) -> None:
+        function = fragment.function or Function()
+        index, id, name, piece = fragment.index, fragment.id, function.name or "", arguments_text(function.arguments)
+        if not (id or name or piece or fragment.extra_content):
+            return
+        call = (self._latest.get((index, id)) if id else None) or self._latest.get(index)
+        if call is None and self._calls and not name and (index is None or id == self._calls[-1].id or not id):
+            call = self._calls[-1] if index is None or self._calls[-1].index is None else None
+        if call is None or (name and call.name and self._starts_another(call, id, name, piece)):
+            echo = call is not None and not position and name == call.name and (not id or id == call.id)
+            call = Call(index, id, name, [], may_be_echo=echo)
+            self._calls.append(call)
+            self.progress += 1
+        elif name != call.name:
+            call.name += name
+        call.id = call.id or id
+        self._latest[index] = self._latest[index, call.id] = call
+        if fragment.extra_content:
+            call.native = {"extra_content": fragment.extra_content}
+        if piece:
+            if call.pieces == ["{}"] and piece.startswith("{"):  # a placeholder, and now the real arguments
+                call.pieces.clear()
+            call.pieces.append(piece)
+            self.progress += len(piece)
+
+    def _starts_another(self, call: Call, id: object, name: str, piece: str) -> bool:
+        """Whether a named fragment is a new call, given that neither index nor id can be relied on to change."""
+        if id and call.id and id != call.id:
+            return True
+        if name != call.name:  # unless it is the name that comes in pieces
+            return bool(call.pieces) or not any(known.startswith(call.name + name) for known in self.tool_names)
+        return piece.lstrip()[:1] in ("", "{") and call.is_whole()
+
+    def _finish(self, choice: Choice) -> None:
+        reason = (choice.finish_reason or "").lower()
+        if choice.error:
+            raise classify(choice.error)
+        if reason in _FAILED:
+            raise ModelError(f"the server gave up on the reply ({reason})", "server")
+        if reason in _FILTERED:
+            raise refusal("".join(self._refusal) or f"a content filter stopped it ({reason})")
+        self.progress += self.stop is None
+        self.stop = StopReason.LENGTH if reason in _CUT_SHORT or self.stop is StopReason.LENGTH else StopReason.STOP
+
+    def parts(self) -> list[Part]:
+        if self._refusal:
+            raise refusal("".join(self._refusal))
+        parts: list[Part] = []
+        if self._reasoning or self._details:
+            native = {"details": clean_json(self._details)} if self._details else {"field": self._reasoning_field}
+            parts.append(ReasoningPart("".join(self._reasoning), native))
+        if self._unknown:
+            parts += [OpaquePart(clean_json(block)) for block in self._unknown]
+        if self._text:
+            parts.append(TextPart("".join(self._text)))
+        for call in self._calls:
+            if call.pieces or not call.may_be_echo:
+                parts.append(self.call(call.id, call.name, "".join(call.pieces), call.native))
+        return parts
+
+    def usage(self) -> Usage:
+        usage = self._usage if isinstance(self._usage, dict) else {}
+        sent, written = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
+        read = count(usage, "prompt_tokens_details", "cached_tokens") or count(
+            usage.get("prompt_cache_hit_tokens") or usage.get("num_cached_tokens") or usage.get("cached_tokens")
+        )
+        reasoning = count(usage, "completion_tokens_details", "reasoning_tokens")
+        if reasoning and count(usage, "total_tokens") == sent + written + reasoning:
+            written += reasoning  # this server counts it apart
+        cache_write = count(usage, "prompt_tokens_details", "cache_write_tokens")
+        # With the user's own upstream key, a router's `cost` is only its fee.
+        cost = None if usage.get("is_byok") else dollars(usage.get("cost"))
+        return Usage(sent, written, read, cache_write, reasoning, self.origin, cost)

@@ -1,0 +1,343 @@
+"""What the four protocols share: their options, and one exchange with a server."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import re
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from functools import cached_property
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from urllib.parse import SplitResult, urlsplit
+
+from perdure.models.failures import classify
+from perdure.models.media import is_among, is_text, label
+from perdure.models.presets import Service
+from perdure.models.reader import Reader
+from perdure.models.sse import Framer
+from perdure.models.throttle import Throttle
+from perdure.models.writer import Writer, encode
+from perdure.ports.model import Model, ModelEvent, ModelRequest, model_id
+from perdure.types.deltas import ModelRetry
+from perdure.types.errors import ConfigError, ModelError
+from perdure.types.messages import MediaPart
+from perdure.types.settings import require_number
+from perdure.types.text import clean
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse, StreamReader
+
+    from perdure.models.connections import Endpoint
+
+MAX_REPLY_BYTES = 128 << 20
+_MAX_ERROR_BYTES = 64 << 10
+_MAX_MESSAGE_CHARS = 1000
+_MAX_REQUEUES = 10
+_AFTER_STOP = 5.0  # seconds to wait for the usage that follows a whole reply
+_AFTER_CLOSE = 0.25  # and for the end of the body, without which the connection cannot be used again
+
+# Signs that a provider will not take back something in the history, which would otherwise fail every later request.
+_DISTRUST = {
+    "native": r"signature|encrypted.content|thinking.{0,30}block|of type 'reasoning'|reasoning_(content|details)",
+    "media": r"image|audio|\bpdf\b|\bfile\b|file_(data|url)|media.type|mime|multi-?modal|vision|(fetch|download).*url",
+}
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of every provider class."""
+
+    base_url: str | None
+    api_key: str | None
+    context_window: int | None
+    max_output_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    stop: Sequence[str]
+    headers: Mapping[str, str]
+    extra_body: Mapping[str, Any]
+    cache: bool
+    native_output: bool
+    media: Collection[str]
+    first_event_timeout: float | None
+    idle_timeout: float | None
+    max_concurrency: int | None
+    requests_per_minute: float | None
+
+
+class HostedModel(Model):
+    """A model behind HTTP. A protocol adds its address, a `Writer` and a `Reader`."""
+
+    service: Service
+    native_output_models = r"(?!)"  # a pattern for the names of those that can keep to a schema and call tools too
+
+    def __init__(self, name: str, **options: Unpack[Options]) -> None:
+        _check(name, options)
+        self.name = name
+        self.id = model_id(self)
+        self.context_window = options.get("context_window")
+        self.max_output_tokens = options.get("max_output_tokens")
+        self.native_output = options.get("native_output", bool(re.match(self.native_output_models, name)))
+        self.temperature = options.get("temperature")
+        self.top_p = options.get("top_p")
+        self.stop = [stop] if isinstance(stop := options.get("stop") or (), str) else list(stop)
+        self.extra_body = dict(options.get("extra_body") or {})
+        self.cache = options.get("cache", True)
+        self.throttle = Throttle(options.get("max_concurrency"), options.get("requests_per_minute"))
+        self._media = options.get("media")
+        self._first_event_timeout = options.get("first_event_timeout", 600.0) or math.inf
+        self._idle_timeout = options.get("idle_timeout", 300.0) or math.inf
+        self._address = _address(self.service, options.get("base_url"))
+        key = options.get("api_key")
+        self._key = (_from_environment(self.service.key_variables) if key is None else key).strip()
+        self._headers = {header.lower(): value for header, value in (options.get("headers") or {}).items()}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    @abstractmethod
+    def route(self) -> tuple[str, dict[str, str]]:
+        """The path under the base URL, and the protocol's own headers."""
+
+    @abstractmethod
+    def writer(self, request: ModelRequest, distrust: frozenset[str]) -> Writer[Any]: ...
+
+    def takes(self, media: MediaPart, from_tool: bool = False) -> bool:
+        if is_text(media) or (self._media is not None and not is_among(media, self._media)):
+            return False
+        return is_among(media, self.service.media_urls if media.url else self.service.media)
+
+    async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
+        from perdure.models.connections import NETWORK_ERRORS
+
+        throttle = self.throttle
+        for attempt in range(1, _MAX_REQUEUES + 2):
+            accepted = throttle.accepted
+            began = await throttle.enter()
+            response = deadline = None
+            try:
+                try:
+                    body, reader = self._write(request)
+                    response = await self._post(body, began)
+                finally:
+                    throttle.answered(response is not None)
+                # The one loop that runs for every delta, which is why it is not a generator of its own.
+                content, framer, deltas = response.content, Framer(), reader.deltas
+                deadline = _Deadline(content, began + self._first_event_timeout, self._idle_timeout)
+                size = progress = 0
+                try:
+                    while chunk := await content.readany():
+                        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+                            raise ModelError(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB", "too_large")
+                        reader.feed(framer.feed(chunk))
+                        if reader.progress != progress:
+                            progress = reader.progress
+                            deadline.at = math.inf  # a slow consumer is not a silent server
+                            for delta in deltas:
+                                yield delta
+                            deltas.clear()
+                            if reader.stop is None:
+                                deadline.at = monotonic() + self._idle_timeout
+                            elif not content.is_eof():
+                                deadline.shorten(_AFTER_CLOSE if reader.closed else _AFTER_STOP)
+                except NETWORK_ERRORS:
+                    if reader.stop is None:
+                        raise
+                _read_the_rest(reader, framer, response)
+                reply = reader.reply()
+            except ModelError as error:
+                failure = error
+            except NETWORK_ERRORS as error:
+                silent = type(error) is TimeoutError
+                failure = self._silence(bool(deadline and progress)) if silent else self._endpoint.failure(error)
+            else:
+                break
+            finally:
+                if deadline:
+                    deadline.cancel()
+                if response is not None:
+                    response.release()
+                throttle.leave()
+
+            failure = self._presentable(failure)
+            if failure.kind == "rate_limit":
+                throttle.rate_limited(began, failure.retry_after)
+                # While the provider takes other requests, this one has not failed: it has to wait its turn.
+                again = throttle.accepted > accepted + (response is not None)
+            else:
+                again = failure.kind == "request" and self._send_less(request, str(failure))
+            if not again or attempt > _MAX_REQUEUES:
+                raise failure
+            yield ModelRetry(str(failure), attempt, throttle.cool_down)
+
+        for delta in deltas:
+            yield delta
+        yield reply
+
+    def _write(self, request: ModelRequest) -> tuple[bytes, Reader]:
+        for part in request.messages[-1].parts:
+            if type(part) is MediaPart and not (self.takes(part) or is_text(part)):
+                remedy = "Send its bytes instead of a URL" if part.url else "Convert it"
+                raise ModelError(f"cannot take {label(part)}. {remedy}, or use another model.", "unsupported")
+        writer: Writer[Any] | None = request.memo.pop(self, None)  # and put back only if it is left whole
+        if writer is None or not writer.continues(request):
+            writer = self.writer(request, writer.distrust if writer else frozenset())
+        body = writer.write(request)
+        request.memo[self] = writer
+        return body, writer.reader()
+
+    def _send_less(self, request: ModelRequest, complaint: str) -> bool:
+        """Leave out the part of the history that the provider complains of, if there is such a part."""
+        writer: Writer[Any] | None = request.memo.get(self)
+        for suspect, signs in _DISTRUST.items():
+            if writer and suspect not in writer.distrust and re.search(signs, complaint.removeprefix(self.id), re.I):
+                plainer = self.writer(request, writer.distrust | {suspect})
+                if plainer.write(request) != writer.body():
+                    request.memo[self] = plainer
+                    return True
+        return False
+
+    async def _post(self, body: bytes, began: float) -> ClientResponse:
+        """The response, once it is known to be a success."""
+        async with asyncio.timeout(min(began + self._first_event_timeout - monotonic(), 1e9)):
+            response = await self._endpoint.post(body)
+        if response.status < 300:
+            return response
+        from perdure.models.connections import NETWORK_ERRORS
+
+        said = b""
+        try:
+            async with asyncio.timeout(min(self._idle_timeout, _AFTER_STOP)):
+                while len(said) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
+                    said += chunk
+        except NETWORK_ERRORS:
+            pass  # the status says enough
+        finally:
+            response.release()
+        raise classify(said or response.reason, response.status, response.headers)
+
+    @cached_property
+    def _endpoint(self) -> Endpoint:
+        from perdure.models.connections import Endpoint  # aiohttp takes longer to import than all of perdure
+
+        service, address = self.service, self._address
+        if not address.netloc:
+            raise ModelError(f"there is no address. Set {service.url_variables[0]}, or pass base_url.")
+        path, headers = self.route()
+        headers |= {"content-type": "application/json", "user-agent": "perdure"}
+        if self._key:
+            headers[service.key_header] = f"Bearer {self._key}" if service.key_header == "authorization" else self._key
+        elif service.needs_key and address.netloc == urlsplit(service.url).netloc and not self._headers:
+            raise ModelError("there is no API key.", "auth")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise ModelError("the API key has characters that no key has.", "auth")
+        path, _, query = path.partition("?")
+        url = address._replace(path=address.path + path, query="&".join(filter(None, (address.query, query))))
+        try:
+            return Endpoint(url.geturl(), headers | self._headers)
+        except ValueError:
+            raise ModelError("base_url is not a valid address.") from None
+
+    def _silence(self, in_mid_reply: bool) -> ModelError:
+        option = "idle_timeout" if in_mid_reply else "first_event_timeout"
+        seconds = self._idle_timeout if in_mid_reply else self._first_event_timeout
+        return ModelError(f"no reply came for {seconds:g} seconds. If the model is so slow, raise {option}.", "timeout")
+
+    def _presentable(self, error: ModelError) -> ModelError:
+        """A copy that names the model, fits one line, and holds no secret, in its text or in what it refers to."""
+        text = clean(str(error))
+        secret_headers = [v for name, v in self._headers.items() if re.search("auth|key|token|secret|cookie", name)]
+        for secret in (self._key, self._address.password, *(value.rpartition(" ")[2] for value in secret_headers)):
+            if secret:  # a short one is a dummy, and may well be part of a word
+                text = re.sub(re.escape(secret) if len(secret) >= 8 else rf"\b{re.escape(secret)}\b", "***", text)
+        text = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text)
+        if len(text) > _MAX_MESSAGE_CHARS:
+            text = f"{text[: _MAX_MESSAGE_CHARS - 200]} … {text[-200:]}"
+        if error.kind == "auth":
+            text += f" Set {self.service.key_variables[0]} to a valid key, or pass api_key."
+        return ModelError(
+            f"{self.id}: {text}",
+            error.kind,
+            status=error.status,
+            retry_after=error.retry_after,
+            context_window=error.context_window,
+        )
+
+
+class _Deadline:
+    """Fails a read at the time `at`. Putting that off costs an assignment: the timer catches up when it fires."""
+
+    def __init__(self, content: StreamReader, at: float, idle: float) -> None:
+        self.at = at
+        self._content = content
+        self._idle = min(idle, 3600)
+        self._timer: asyncio.TimerHandle | None = None
+        if not content.is_eof():
+            self._check()
+
+    def shorten(self, seconds: float) -> None:
+        self.at = monotonic() + min(seconds, self._idle)
+        self.cancel()
+        self._check()
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _check(self) -> None:
+        if (left := self.at - monotonic()) > 0:
+            self._timer = asyncio.get_running_loop().call_later(min(left, self._idle), self._check)
+        else:
+            self._content.set_exception(TimeoutError())
+
+
+def _read_the_rest(reader: Reader, framer: Framer, response: ClientResponse) -> None:
+    was_whole = reader.stop is not None
+    try:
+        reader.feed(framer.close())
+    except ModelError as error:
+        if not (was_whole and error.kind == "protocol"):  # cut off in the usage, which a reply can do without
+            raise
+    if not reader.progress and response.content_type == "text/html":
+        raise ModelError("the server answered with a web page. Check base_url.", "protocol")
+
+
+def _from_environment(names: Sequence[str]) -> str:
+    return next(filter(None, map(os.environ.get, names)), "")
+
+
+def _address(service: Service, given: str | None) -> SplitResult:
+    text = (given or _from_environment(service.url_variables) or service.url).strip()
+    try:
+        if text and "://" not in text and not service.needs_key:  # a local server's host, as in OLLAMA_HOST
+            text = f"http://{text}" if urlsplit(f"//{text}").port else f"http://{text}:{urlsplit(service.url).port}"
+        address = urlsplit(text)
+        if not text or (address.scheme in ("http", "https") and address.hostname and address.port != 0):
+            return address._replace(path=address.path.rstrip("/") or service.default_path, fragment="")
+    except ValueError:
+        pass
+    source = "base_url" if given else next(filter(os.environ.get, service.url_variables))
+    raise ConfigError(f"{source} must be an http:// or https:// address, such as http://127.0.0.1:8080/v1")
+
+
+def _check(name: str, options: Options) -> None:
+    if not isinstance(name, str) or not name.strip():
+        raise ConfigError(f"a model needs a name, not {name!r}")
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise ConfigError(f"a model has no option {min(unknown)!r}. For a field of the request, use extra_body.")
+    positive = "context_window max_output_tokens first_event_timeout idle_timeout max_concurrency requests_per_minute"
+    for option in positive.split():
+        require_number(option, options.get(option))
+    for option in ("temperature", "top_p"):
+        require_number(option, options.get(option), inclusive=True)
+    if not isinstance(options.get("api_key") or "", str):
+        raise ConfigError("api_key must be a string")
+    for header, value in (options.get("headers") or {}).items():
+        if not (re.fullmatch(r"[\w.-]+", header, re.A) and isinstance(value, str) and value.isprintable()):
+            raise ConfigError(f"the header {header!r} must have a plain name and one line of text as its value")
+    try:
+        encode(dict(options.get("extra_body") or {}))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"extra_body must be a JSON object: {error}") from None

@@ -1,0 +1,124 @@
+"""Where each provider is and how it departs from its protocol, as data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure.models.media import IMAGES, PDF
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    url: str  # empty where every customer has their own
+    url_variables: tuple[str, ...]
+    key_variables: tuple[str, ...]
+    needs_key: bool = True  # at `url`; any other address is left to say for itself
+    media: tuple[str, ...] = IMAGES  # taken as bytes
+    media_urls: tuple[str, ...] = IMAGES  # taken as a URL that the provider fetches
+    key_header: str = "authorization"
+    default_path: str = ""  # for an address that has none
+
+
+@dataclass(frozen=True, slots=True)
+class ChatService(Service):
+    """A server of OpenAI's Chat Completions protocol."""
+
+    limit_field: str = "max_tokens"
+    # The body fields for a thinking level. A level that is not listed is sent as `reasoning_effort`.
+    thinking: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    asks_for_usage: bool = True
+    call_id: str = r"[!-~]{1,40}"
+    needs_reasoning: bool = False  # beside every call, even one that another model made
+    user_may_follow_tool: bool = True
+    cached_on_request: tuple[str, ...] = ()  # prefixes of the models that cache only when asked to
+
+
+_LEVELS = ("minimal", "low", "medium", "high")
+_OPENAI_MEDIA = (*IMAGES, PDF, "audio/wav", "audio/mpeg")
+_NO_MINIMAL = {"minimal": {"reasoning_effort": "low"}}
+_BY_TEMPLATE = {level: {"chat_template_kwargs": {"enable_thinking": level != "off"}} for level in ("off", *_LEVELS)}
+
+PRESETS: dict[str, ChatService] = {
+    "openai-chat": ChatService(
+        "https://api.openai.com/v1",
+        ("OPENAI_BASE_URL",),
+        ("OPENAI_API_KEY",),
+        media=_OPENAI_MEDIA,
+        limit_field="max_completion_tokens",
+    ),
+    "azure": ChatService(
+        "",
+        ("AZURE_OPENAI_ENDPOINT",),
+        ("AZURE_OPENAI_API_KEY",),
+        media=_OPENAI_MEDIA,
+        key_header="api-key",
+        default_path="/openai/v1",
+        limit_field="max_completion_tokens",
+    ),
+    "deepseek": ChatService(
+        "https://api.deepseek.com",
+        ("DEEPSEEK_BASE_URL",),
+        ("DEEPSEEK_API_KEY",),
+        media=(),
+        media_urls=(),
+        thinking={level: {"thinking": {"type": "enabled"}} for level in _LEVELS}
+        | {"off": {"thinking": {"type": "disabled"}}},
+        needs_reasoning=True,
+    ),
+    "groq": ChatService(
+        "https://api.groq.com/openai/v1",
+        ("GROQ_BASE_URL",),
+        ("GROQ_API_KEY",),
+        default_path="/openai/v1",
+        limit_field="max_completion_tokens",
+        thinking=_NO_MINIMAL,
+    ),
+    "llama.cpp": ChatService(
+        "http://127.0.0.1:8080/v1",
+        ("LLAMA_BASE_URL",),
+        ("LLAMA_API_KEY",),
+        needs_key=False,
+        media=(*IMAGES, "audio/wav", "audio/mpeg"),
+        default_path="/v1",
+        thinking=_BY_TEMPLATE,
+    ),
+    "mistral": ChatService(
+        "https://api.mistral.ai/v1",
+        ("MISTRAL_BASE_URL",),
+        ("MISTRAL_API_KEY",),
+        default_path="/v1",
+        thinking={level: {"reasoning_effort": "high"} for level in _LEVELS},
+        asks_for_usage=False,
+        call_id=r"[a-zA-Z0-9]{9}",
+        user_may_follow_tool=False,
+    ),
+    "ollama": ChatService(
+        "http://127.0.0.1:11434/v1",
+        ("OLLAMA_BASE_URL", "OLLAMA_HOST"),
+        ("OLLAMA_API_KEY",),
+        needs_key=False,
+        media=("image/png", "image/jpeg", "image/webp"),
+        media_urls=(),
+        default_path="/v1",
+        thinking=_NO_MINIMAL,
+    ),
+    "openrouter": ChatService(
+        "https://openrouter.ai/api/v1",
+        ("OPENROUTER_BASE_URL",),
+        ("OPENROUTER_API_KEY",),
+        media=_OPENAI_MEDIA,
+        media_urls=(*IMAGES, PDF),
+        thinking={level: {"reasoning": {"effort": level}} for level in _LEVELS}
+        | {"off": {"reasoning": {"effort": "none"}}},
+        cached_on_request=("anthropic/",),
+    ),
+    "vllm": ChatService(
+        "http://127.0.0.1:8000/v1",
+        ("VLLM_BASE_URL",),
+        ("VLLM_API_KEY",),
+        needs_key=False,
+        media=(*IMAGES, "audio/wav", "audio/mpeg"),
+        default_path="/v1",
+        thinking=_BY_TEMPLATE,
+    ),
+}
