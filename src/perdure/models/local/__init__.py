@@ -1,0 +1,5 @@
+"""A model that runs inside this process, with no key and no server."""
+
+from perdure.models.local.model import DEFAULT_MODEL, Local
+
+__all__ = ["DEFAULT_MODEL", "Local"]
