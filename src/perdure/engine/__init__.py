@@ -1,0 +1,1 @@
+"""The loop, and what it takes to run it for a stored session."""

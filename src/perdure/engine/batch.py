@@ -1,0 +1,228 @@
+"""Running a reply's calls, side by side. A start is stored before its call runs, and a result as soon as it comes."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from perdure.context.bus import wake
+from perdure.context.signal import Signal
+from perdure.engine.budget import check_before_call
+from perdure.engine.gate import Cleared, clear
+from perdure.engine.results import capped, error_of, result_of
+from perdure.engine.values import stage_values
+from perdure.hooks import ToolCall
+from perdure.journal.entries import ApprovalRequested, ToolFinished, ToolStarted
+from perdure.journal.steps import not_run, without_result
+from perdure.journal.transcript import OpenCall
+from perdure.tools.base import Tool
+from perdure.tools.threads import call_user
+
+if TYPE_CHECKING:
+    from perdure.engine.execution import Execution
+
+_GRACE = 0.03  # seconds for a cancelled call to clean up, or to give its result after all
+_DELEGATE_GRACE = 2.0
+
+
+class Delegate(Tool):
+    """A tool with a journal of its own, which can stop without a result and be taken up again."""
+
+    repeatable = True
+
+
+class Unfinished(Struct):
+    """What a delegate gives in place of a result."""
+
+    requests: list[ApprovalRequested]
+    error: Exception | None = None  # of the store
+
+
+class _Flight:
+    """A call that has been let go."""
+
+    def __init__(self, execution: Execution, cleared: Cleared, landed: Callable[[_Flight], None]) -> None:
+        self.cleared = cleared
+        self.timed_out = False
+        self._execution = execution
+        self._started = time.monotonic()
+        self._landed = landed
+        self._timer: asyncio.TimerHandle | None = None
+        self._ctx = execution.ctx._derive(idempotency_key=cleared.call.part.id)
+        loop = asyncio.get_running_loop()
+        if (timeout := cleared.tool.timeout) is not None:  # a signal of its own, so that only this call is told
+            self._ctx._signal = Signal()
+            execution.ctx._signal.listen(self._ctx._signal.set)
+            self._timer = loop.call_later(timeout, self._time_out)
+        self.task = loop.create_task(self._run())
+
+    async def _run(self) -> ToolFinished | Unfinished:
+        cleared = self.cleared
+        try:
+            try:
+                value = await cleared.tool.run(self._ctx, cleared.arguments.value)
+            except (Exception, SystemExit) as error:
+                result = error_of(cleared.call, error)
+            else:
+                if isinstance(cleared.tool, Delegate):
+                    if type(value) is Unfinished:
+                        return value
+                    result = value
+                else:
+                    result = result_of(cleared.call, value)
+            self._stop_timer()
+            return await self._after_hook(result) if self._execution.agent.hooks.after_tool else result
+        finally:
+            self._landed(self)
+
+    async def _after_hook(self, result: ToolFinished) -> ToolFinished:
+        call, hook = self.cleared.call, self._execution.agent.hooks.after_tool
+        assert hook is not None
+        try:
+            shown = ToolCall(call.part.id, call.part.name, self.cleared.arguments.json)
+            if (value := await call_user(hook, self._ctx, shown, result.output)) is None:
+                return result
+            changed = result_of(call, value)
+        except Exception as error:  # the hook may be there to redact, so the result is withheld
+            changed = error_of(call, error, "The tool ran, but the after_tool hook failed. ")
+        outcome = result.outcome if result.outcome == "unknown" else changed.outcome
+        return replace(changed, outcome=outcome, usage=result.usage, tool_calls=result.tool_calls)
+
+    def _time_out(self) -> None:
+        self.timed_out = True
+        self._ctx.trigger_interrupt()
+        self.task.cancel()
+        self._landed(self)
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def result(self, why_none: str) -> ToolFinished | Unfinished:
+        self._stop_timer()
+        self._execution.ctx._signal.forget(self._ctx._signal.set)
+        if self.timed_out:
+            result = without_result(self.cleared.call, f"it timed out after {self.cleared.tool.timeout:g} s")
+        elif not self.task.done() or self.task.cancelled():
+            result = without_result(self.cleared.call, why_none)
+        elif isinstance(given := self.task.result(), Unfinished):
+            return given
+        else:
+            result = given
+        if note := self.cleared.note:
+            result = replace(result, content=note + result.content, is_json=False)
+        return replace(result, duration_ms=round((time.monotonic() - self._started) * 1000))
+
+
+class _Batch:
+    def __init__(self, execution: Execution, calls: list[OpenCall]) -> None:
+        self._execution = execution
+        self._waiting = deque(calls)
+        self._starting: list[Cleared] = []  # their starts are staged, but they have not been let go
+        self._flying: set[_Flight] = set()
+        self._landed: list[_Flight] = []
+        self._waiter: asyncio.Future[None] | None = None
+        self._error: Exception | None = None
+
+    async def run(self) -> None:
+        try:
+            while self._flying or self._waiting:
+                await self._start_more()
+                if self._flying and not self._landed:
+                    self._waiter = asyncio.get_running_loop().create_future()
+                    await self._waiter
+                while self._landed:
+                    self._record(self._landed.pop(0), "it was cancelled")
+        except BaseException:
+            await self._abandon()
+            raise
+        if self._error is not None:
+            raise self._error
+
+    async def _start_more(self) -> None:
+        execution = self._execution
+        try:
+            await self._clear_more()
+        except Exception as error:  # a limit or a hook: the calls under way still finish
+            self._error = error
+            self._waiting.clear()
+        if self._starting or self._flying:
+            await execution.commit()
+        for cleared in self._starting:
+            self._flying.add(_Flight(execution, cleared, self._land))
+        self._starting = []
+
+    async def _clear_more(self) -> None:
+        execution, cleared = self._execution, list[Cleared]()
+        room = execution.agent.limits.max_parallel_calls - len(self._flying)
+        if execution.must_hand_over or self._error is not None:
+            self._waiting.clear()
+        while self._waiting and len(cleared) < room:
+            match await clear(execution, self._waiting.popleft()):
+                case Cleared() as one:
+                    cleared.append(one)
+                case ToolFinished() as result:
+                    self._stage_result(result)
+                case request:
+                    execution.log.stage(request)
+        for one in cleared:  # with no wait between a start and its commit, in which a crash would make it unknown
+            if one.call.started is None:
+                check_before_call(execution)
+            if one.call.started is None or not isinstance(one.tool, Delegate):
+                start = ToolStarted(one.call.part.id, one.tool.name, one.arguments.json, one.tool.repeatable)
+                execution.log.stage(start)
+            self._starting.append(one)
+
+    def _land(self, flight: _Flight) -> None:
+        self._landed.append(flight)
+        if self._waiter is not None:
+            wake(self._waiter)
+
+    def _record(self, flight: _Flight, why_none: str) -> None:
+        if flight not in self._flying:
+            return
+        self._flying.remove(flight)
+        match flight.result(why_none):
+            case Unfinished(requests, error):
+                for request in requests:
+                    self._execution.log.stage(request)
+                if error is not None:
+                    self._execution.log.is_broken = True
+                    raise error
+            case result:
+                self._stage_result(result)
+
+    def _stage_result(self, result: ToolFinished) -> None:
+        execution = self._execution
+        stage_values(execution)
+        execution.log.stage(capped(execution, result))
+        execution.children.pop(result.call_id, None)
+
+    async def _abandon(self) -> None:
+        """Cancel what is running. After an interrupt each call gets a result; otherwise this is as good as a crash."""
+        execution, flights = self._execution, list(self._flying)
+        is_interrupt = execution.is_stopping and not execution.log.is_broken
+        for flight in flights:
+            flight.task.cancel()
+        delegates = [flight.task for flight in flights if isinstance(flight.cleared.tool, Delegate)]
+        for tasks, grace in (([flight.task for flight in flights], _GRACE), (delegates, _DELEGATE_GRACE)):
+            if tasks:
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait(tasks, timeout=grace)
+        if is_interrupt:
+            why = "the run was interrupted"
+            for flight in flights:
+                self._record(flight, why)
+            for cleared in self._starting:
+                self._stage_result((not_run if cleared.call.starts == 1 else without_result)(cleared.call, why))
+
+
+async def run_calls(execution: Execution, calls: list[OpenCall]) -> None:
+    await _Batch(execution, calls).run()

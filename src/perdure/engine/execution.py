@@ -1,0 +1,193 @@
+"""One stretch of a run in one process: what the loop needs around it, and the ways in which it can be stopped."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
+from contextvars import ContextVar
+from inspect import isawaitable
+from typing import TYPE_CHECKING, Any
+
+from perdure.engine import inbox
+from perdure.engine.budget import Clock
+from perdure.engine.compaction import compact
+from perdure.engine.definition import Binding
+from perdure.engine.loop import run_loop
+from perdure.engine.paging import ReadResult
+from perdure.engine.setup import Setup, list_tools
+from perdure.engine.values import stage_values
+from perdure.journal.entries import InstructionsChanged, RunEnded
+from perdure.journal.transcript import RunState
+from perdure.tools.threads import call_user
+from perdure.types.errors import AgentError, ConfigError, LimitError, describe
+from perdure.types.text import clean
+
+if TYPE_CHECKING:
+    from perdure.engine.driver import Driver
+
+current: ContextVar[Execution | None] = ContextVar("perdure_execution", default=None)
+_logger = logging.getLogger("perdure")
+
+
+class Execution:
+    def __init__(self, driver: Driver, binding: Binding, run_id: str) -> None:
+        self.driver, self.log, self.live = driver, driver.log, driver.live
+        self.state = driver.log.state
+        self.agent, self.approve = binding.agent, binding.approve
+        self.run_id = run_id
+        self.parent = driver.parent
+        self.children: dict[str, Driver] = {}  # by call id, until the call has its result
+        self.undecided: set[str] = set()  # calls that `approve` has left to someone else
+        base = driver.live.context
+        self.ctx = base._derive(
+            execution_id=run_id if driver.owns_context else base.execution_id,
+            deps=base.deps if binding.deps is None else binding.deps,
+            _config=self.agent.context_config or base.config,
+        )
+        self.clock = Clock(self)
+        self.is_stopping = False
+        self._limit_reached: LimitError | None = None
+        self._task: asyncio.Task[Any] | None = None  # set while it may be cancelled
+        self._loop = asyncio.get_running_loop()
+        self._setup: Setup | None = None
+        self._setup_has_cuts = False
+
+    @property
+    def run_state(self) -> RunState:
+        assert self.state.run is not None
+        return self.state.run
+
+    @property
+    def setup(self) -> Setup:
+        if self._setup is None or self._setup_has_cuts != self.state.has_cuts:
+            self._setup_has_cuts = self.state.has_cuts
+            paging = [ReadResult(self)] if self.state.has_cuts else []
+            self._setup = Setup(self.agent, self.state, self.driver.workbench, paging)
+        return self._setup
+
+    def forget_setup(self) -> None:
+        self._setup = None
+
+    @property
+    def must_hand_over(self) -> bool:
+        return self.driver.host.is_closing
+
+    async def run(self) -> None:
+        current.set(self)
+        signal, log = self.ctx._signal, self.log
+        self._task = task = asyncio.current_task()
+        signal.listen(self._on_signal)
+        try:
+            await self.commit()
+            async with AsyncExitStack() as resources:
+                await self._prepare(resources)
+                ending = await run_loop(self)
+        except asyncio.CancelledError:
+            if not self.is_stopping or self.driver.is_cancelled:
+                raise  # like a crash, this leaves the run to be resumed
+            assert task is not None
+            task.uncancel()
+            ending = self._failure(self._limit_reached) if self._limit_reached else None
+        except Exception as error:
+            if log.is_broken:
+                raise
+            ending = self._failure(error)
+        finally:
+            self._task = None
+            self.clock.stop()
+            signal.forget(self._on_signal)
+        stage_values(self)
+        if ending is not None:
+            log.stage(ending)
+        elif self.is_stopping:
+            inbox.abandon_run(log, self.run_id)
+        await log.flush()
+
+    async def _prepare(self, resources: AsyncExitStack) -> None:
+        host, agent = self.driver.host, self.agent
+        if host.slots is not None and self.parent is None:
+            await resources.enter_async_context(host.slots)
+        self.clock.start()
+        if host.deps is not None and self.ctx.deps is None and self.parent is None:
+            deps = host.deps(self.driver.id, self.driver.info.metadata)
+            if isawaitable(deps):
+                deps = await deps
+            elif isinstance(deps, AbstractAsyncContextManager):
+                deps = await resources.enter_async_context(deps)
+            elif isinstance(deps, AbstractContextManager):
+                deps = resources.enter_context(deps)
+            self.ctx.deps = deps
+        self.driver.workbench.listed = await list_tools(agent)
+        if self.run_id and (isinstance(agent.instructions, str) or not self.run_state.turns):
+            text = agent.instructions
+            if not isinstance(text, str) and not isinstance(text := await call_user(text, self.ctx), str):
+                raise ConfigError(f"The instructions function must return a string, not {type(text).__name__}")
+            if (text := clean(text)) != self.state.instructions:
+                self.log.stage(InstructionsChanged(text))
+
+    def _failure(self, error: Exception) -> RunEnded:
+        if not isinstance(error, AgentError):
+            _logger.error("Run %s of session %s failed", self.run_id, self.driver.id, exc_info=error)
+        if ticket := self.driver.runs.get(self.run_id):
+            ticket.cause = error
+        limit = error.limit if isinstance(error, LimitError) else None
+        return RunEnded(self.run_id, "failed", clean(describe(error)), limit)
+
+    def interrupt(self) -> None:
+        self.ctx.trigger_interrupt()
+
+    def stop_at_limit(self, error: LimitError) -> None:
+        if not self.ctx.is_interrupted():
+            self._limit_reached = error
+            self.interrupt()
+
+    def _on_signal(self) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._stop)
+
+    def _stop(self) -> None:
+        if self._task is not None and not self.is_stopping:
+            self.is_stopping = True
+            if not self.log.is_writing:  # a write is never cut short: whoever awaits it stops afterwards
+                self._task.cancel()
+
+    def _stop_if_asked(self) -> None:
+        if self._task is not None and (self.is_stopping or self.ctx.is_interrupted()):
+            self.is_stopping = True
+            raise asyncio.CancelledError
+
+    async def commit(self) -> None:
+        await self.log.flush()
+        self._stop_if_asked()
+
+    async def take_inbox(self) -> bool:
+        """Store what is staged and take in what has arrived. Says whether the transcript has changed by that."""
+        has_changed = await self.driver.take_inbox()
+        if self.log.inbox and inbox.interrupt_for(self.log.inbox, self.run_id):
+            self.interrupt()
+        self._stop_if_asked()
+        if has_changed:
+            self.forget_setup()
+        if self.driver.compaction is not None:
+            await self._compact_now()
+            return True
+        return has_changed
+
+    async def compact_on_request(self) -> None:
+        """For a session in which nothing is running."""
+        async with AsyncExitStack() as resources:
+            await self._prepare(resources)
+            await self._compact_now()
+
+    async def _compact_now(self) -> None:
+        ticket = self.driver.compaction
+        assert ticket is not None
+        try:
+            await compact(self, on_request=True)
+            await self.commit()
+        except Exception as error:
+            self.driver.finish(ticket, error)
+            if self.log.is_broken:
+                raise
+        self.driver.finish(ticket)

@@ -1,0 +1,106 @@
+"""What the sessions of one runtime share."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import os
+import weakref
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from perdure.engine.driver import Driver
+from perdure.journal.apply import fold
+from perdure.journal.entries import Entry
+from perdure.ports.store import NewSession, SessionInfo, Store, no_such_session
+from perdure.types.errors import SessionError
+from perdure.types.lifecycle import AgentState
+
+DepsFactory = Callable[[str, dict[str, Any]], Any]
+
+
+def new_session(info: SessionInfo, entries: Sequence[Entry]) -> NewSession:
+    if not entries:
+        return NewSession(info)
+    state = fold(entries)
+    return NewSession(
+        replace(info, status=state.status, entries=state.head, total_tokens=state.counters.total_tokens), entries
+    )
+
+
+class Host:
+    """Belongs to one event loop. A runtime that is used from two has two, which treat each other as processes do."""
+
+    def __init__(
+        self, store: Store, *, is_stored: bool = True, deps: DepsFactory | None = None, max_runs: int | None = None
+    ) -> None:
+        self.store = store
+        self.is_stored = is_stored  # False for a run that is thrown away when it ends
+        self.deps = deps
+        self.slots = asyncio.Semaphore(max_runs) if max_runs else None
+        self.is_closing = False
+        self.pid = os.getpid()
+        self.drivers: weakref.WeakValueDictionary[str, Driver] = weakref.WeakValueDictionary()
+        self.tasks: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.get_running_loop().create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+        return task
+
+    async def open(self, session_id: str, new: NewSession | None = None) -> Driver:
+        """The session's one driver in this host, up to date. With `new`, the session is made if it does not exist."""
+        self.require_open()
+        info = await self.store.info(session_id)
+        if info is None and new is not None:
+            info = new.info if await self.store.create([new]) else await self.store.info(session_id)
+        if info is None:
+            raise no_such_session(session_id)
+        if new is not None and info.parent != new.info.parent:
+            raise SessionError(f"The session id {session_id!r} is taken by a part of another session; choose another")
+        known = self.drivers.get(session_id)
+        if known is not None and known.info.created_ms == info.created_ms:  # else it was deleted and made again
+            known.info = info
+            await known.log.catch_up()
+            return known
+        driver = Driver(self, info)
+        if info.entries:
+            await driver.log.load(info.entries)
+        if (other := self.drivers.get(session_id)) not in (None, known):  # opened twice at once
+            return other
+        self.drivers[session_id] = driver
+        state, live = driver.log.state, driver.live
+        live.context._values.update(copy.deepcopy(state.values))
+        live.context._json_only = self.is_stored
+        live.move_to(AgentState.READY)
+        if state.run and state.run.status == "paused":
+            live.move_to(AgentState.PAUSED)
+        return driver
+
+    def require_open(self) -> None:
+        if self.is_closing:
+            raise SessionError("The runtime is closed. Use its sessions inside `async with Runtime(…)`.")
+
+    @staticmethod
+    def closed_error(session_id: str) -> SessionError:
+        return SessionError(f"The runtime closed before session {session_id!r} was done. Nothing is lost: resume it.")
+
+    async def close(self, grace: float) -> None:
+        """Let the steps that are under way finish, then cancel what is left. Unfinished runs can be resumed."""
+        self.is_closing = True
+        for driver in list(self.drivers.values()):
+            driver.nudge()
+        try:
+            if self.tasks:
+                await asyncio.wait(self.tasks, timeout=grace)
+        finally:
+            for task in self.tasks:
+                task.cancel()
+            if self.tasks:
+                await asyncio.wait(self.tasks)
+            for driver in list(self.drivers.values()):
+                driver.rest(self.closed_error(driver.id))
+                driver.live.move_to(AgentState.SHUTDOWN)

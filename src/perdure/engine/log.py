@@ -1,0 +1,175 @@
+"""A session's transcript, kept in step with its store."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+
+from perdure.journal import snapshot
+from perdure.journal.apply import apply
+from perdure.journal.entries import Entry, InboxItem, RunEnded, RunPaused, ToolStarted
+from perdure.journal.transcript import Transcript
+from perdure.ports.store import Commit, Lease, Store
+from perdure.types.errors import StoreError
+
+PAGE = 200  # entries read at a time
+_SNAPSHOT_EVERY = 200
+
+
+async def entries_of(store: Store, session_id: str, first: int, last: int) -> AsyncIterator[tuple[int, Entry]]:
+    for start in range(first, last + 1, PAGE):
+        page = await store.read(session_id, range(start, min(start + PAGE, last + 1)))
+        for numbered in enumerate(page, start):
+            yield numbered
+        if len(page) < PAGE:
+            return
+
+
+class Log:
+    """Only the holder of the lease writes, and only from one task at a time.
+
+    `stage` applies an entry at once, so that the next decision can build on it. `flush` stores all that is staged in
+    one commit, and only then is it published. After a write that fails, the transcript is read again from the store.
+    """
+
+    def __init__(self, store: Store, session_id: str, publish: Callable[[int, Entry], None]) -> None:
+        self.store = store
+        self.session_id = session_id
+        self.state = Transcript()
+        self.lock = threading.RLock()  # held while `state` changes, for readers in other threads
+        self.lease: Lease | None = None
+        self.stored = 0  # entries that are stored and published
+        self.inbox: dict[str, InboxItem] = {}
+        self.inbox_has_changed = False
+        self.is_writing = False
+        self.is_broken = False  # `state` may hold what the store does not
+        self._publish = publish
+        self._inbox_version = 0
+        self._staged: list[Entry] = []
+        self.taken: list[str] = []
+        self._snapshot_at = 0
+
+    async def load(self, through: int) -> None:
+        """Fold the first `through` entries, starting from the snapshot if there is a usable one."""
+        state = await self._restore(through) if through > _SNAPSHOT_EVERY else None
+        state = state or Transcript()
+        self._snapshot_at = state.head
+        async for _, entry in entries_of(self.store, self.session_id, state.head + 1, through):
+            self._apply_stored(state, entry)
+        if self.is_broken or not self.stored:  # else another task has got there first
+            with self.lock:
+                self.state, self.stored, self.is_broken = state, state.head, False
+
+    async def _restore(self, through: int) -> Transcript | None:
+        data = await self.store.snapshot(self.session_id)
+        if not data or not (checkpoint := snapshot.read(data)) or checkpoint.facts.head > through:
+            return None
+        entries = await self.store.read(self.session_id, seqs := checkpoint.seqs)
+        with suppress(LookupError):
+            return snapshot.restore(checkpoint, dict(zip(seqs, entries, strict=False)))
+        return None
+
+    def _apply_stored(self, state: Transcript, entry: Entry) -> None:
+        try:
+            apply(state, entry)
+        except (LookupError, ValueError):
+            where = f"Entry {state.head} of session {self.session_id!r}"
+            raise StoreError(f"{where} contradicts those before it. Restore a backup of the store.") from None
+
+    async def catch_up(self) -> dict[str, InboxItem]:
+        """Take in what others have written, and return the inbox. Any task may call this."""
+        if self.is_broken and self.lease is None:
+            await self.load(self.stored)
+        after = self.stored
+        tail = await self.store.tail(self.session_id, after)
+        if self.lease is None:
+            self._take_in(after, tail.entries)
+        return tail.inbox
+
+    def _take_in(self, after: int, entries: list[Entry]) -> None:
+        for seq, entry in enumerate(entries, after + 1):
+            if seq == self.stored + 1 and not self.is_broken:
+                with self.lock:
+                    self._apply_stored(self.state, entry)
+                self.stored = seq
+                self._publish(seq, entry)
+
+    async def acquire(self) -> bool:
+        """Take the lease if it is free, and bring the transcript and the inbox up to date."""
+        if self.is_broken:
+            await self.load(self.stored)
+        self.lease = await self.store.acquire(self.session_id)
+        await self._read(self.stored)
+        return self.lease is not None
+
+    async def read_inbox(self) -> None:
+        await self._read(None)
+
+    async def _read(self, after: int | None) -> None:
+        self.inbox_has_changed = False
+        try:
+            tail = await self.store.tail(self.session_id, after)
+        except StoreError:
+            self.is_broken = True
+            raise
+        self.inbox, self._inbox_version = tail.inbox, tail.inbox_version
+        self._take_in(after or 0, tail.entries)
+
+    async def release(self) -> None:
+        lease, self.lease = self.lease, None
+        if self._staged or self.taken:
+            self._staged, self.taken, self.is_broken = [], [], True
+        if lease is not None:
+            await self.store.release(lease)
+
+    def stage(self, entry: Entry) -> None:
+        self._staged.append(entry)
+        with self.lock:
+            apply(self.state, entry)
+
+    def take(self, key: str) -> None:
+        """Remove an item from the inbox, in the same commit as whatever is staged for it."""
+        del self.inbox[key]
+        self.taken.append(key)
+
+    async def flush(self) -> None:
+        if not (self._staged or self.taken):
+            return
+        if self.lease is None or self.is_broken:
+            raise StoreError(f"Session {self.session_id!r} cannot be written after a failed write; resume it")
+        state, entries = self.state, self._staged
+        commit = Commit(
+            self.stored,
+            entries,
+            state.status,
+            state.counters.total_tokens,
+            self.taken,
+            self._snapshot_if_due(),
+            sync=any(map(_must_outlast_power_cut, entries)),
+        )
+        self._staged, self.taken, self.is_writing = [], [], True
+        try:
+            inbox_version = await self.store.append(self.lease, commit)
+        except BaseException:
+            self.is_broken = True
+            raise
+        finally:
+            self.is_writing = False
+        self.inbox_has_changed |= inbox_version != self._inbox_version
+        for entry in entries:
+            self.stored += 1
+            self._publish(self.stored, entry)
+
+    def _snapshot_if_due(self) -> bytes | None:
+        """A snapshot saves reading the entries that the window has left behind, so it waits until there are many."""
+        state = self.state
+        live = len(state.window.slots)
+        if state.head - self._snapshot_at < max(_SNAPSHOT_EVERY, live) or not state.window.generation:
+            return None
+        self._snapshot_at = state.head
+        return snapshot.take(state)
+
+
+def _must_outlast_power_cut(entry: Entry) -> bool:
+    return not entry.repeatable if type(entry) is ToolStarted else isinstance(entry, RunEnded | RunPaused)

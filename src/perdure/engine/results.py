@@ -1,0 +1,83 @@
+"""Turning what a tool returned or raised into its entry."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from perdure.journal.cuts import head_and_tail
+from perdure.journal.entries import ToolFinished
+from perdure.journal.steps import outcome_unknown
+from perdure.journal.transcript import OpenCall
+from perdure.journal.weight import weigh_text
+from perdure.types.errors import UnknownOutcomeError, describe
+from perdure.types.jsonable import jsonable
+from perdure.types.messages import MediaPart, TextPart
+from perdure.types.text import clean
+
+if TYPE_CHECKING:
+    from perdure.engine.execution import Execution
+
+_ALWAYS_FITS = 600  # characters
+_SHARE_OF_WINDOW = 0.25  # that one result may take
+
+
+def result_of(call: OpenCall, value: Any) -> ToolFinished:
+    if type(value) is str:
+        return ToolFinished(call.part.id, call.part.name, clean(value))
+    try:
+        return _rendered(call, value)
+    except Exception as error:  # the call has had its effect, so it must get a result
+        return error_of(call, error, "The tool ran, but its result could not be rendered. ")
+
+
+def _rendered(call: OpenCall, value: Any) -> ToolFinished:
+    from perdure.outputs import ErrorOutputModel, MediaOutputModel, ToolOutputModel
+    from perdure.outputs.wrap import wrap
+
+    output = wrap(value)
+    content = output.handle_model()
+    parts = [TextPart(content)] if isinstance(content, str) else content
+    text = "\n".join(part.text for part in parts if isinstance(part, TextPart))
+    media = tuple(part for part in parts if isinstance(part, MediaPart))
+    result = ToolFinished(call.part.id, call.part.name, text, media=media)
+    if not isinstance(value, ToolOutputModel) and not media:
+        with suppress(msgspec.DecodeError, RecursionError):
+            if msgspec.json.decode(text) == jsonable(value):
+                return replace(result, is_json=True)
+    api = jsonable(output.handle_api())
+    if type(output) is MediaOutputModel and media:
+        api["base64_data"] = ""  # the bytes are stored once, as media
+    outcome = "error" if isinstance(output, ErrorOutputModel) else "ok"
+    return replace(result, api=api if isinstance(api, dict) else {"value": api}, outcome=outcome)
+
+
+def error_of(call: OpenCall, error: BaseException, preface: str = "") -> ToolFinished:
+    if isinstance(error, UnknownOutcomeError):
+        return outcome_unknown(call, f"this went wrong: {clean(str(error)).rstrip('.')}")
+    api = {"type": "error", "error_type": type(error).__name__, "message": clean(f"{preface}{error}"), "context": None}
+    return ToolFinished(call.part.id, call.part.name, clean(preface + describe(error)), "error", api=api)
+
+
+def room_for(execution: Execution, text: str) -> int:
+    """How many characters of text like this the model is shown at once."""
+    most = execution.agent.limits.max_result_chars
+    if len(text) <= _ALWAYS_FITS:
+        return most
+    sample = text[:most]
+    tokens = weigh_text(sample) * execution.state.window.calibration.scale
+    window = execution.setup.window(tokens / _SHARE_OF_WINDOW)
+    if window is None:
+        return most
+    return min(most, max(_ALWAYS_FITS, int(len(sample) * window * _SHARE_OF_WINDOW / tokens)))
+
+
+def capped(execution: Execution, result: ToolFinished) -> ToolFinished:
+    """Call it just before the result is staged, since the note in the cut names its place in the journal."""
+    if len(result.content) <= (room := room_for(execution, result.content)):
+        return result
+    cut = head_and_tail(result.content, room, (execution.state.head + 1, 0))
+    return replace(result, content=cut, uncut=result.content)

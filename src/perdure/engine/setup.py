@@ -1,0 +1,106 @@
+"""The model, the tools and the instructions in force: the agent's own, with the session's edits laid over them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from itertools import count
+from typing import Any
+
+import msgspec
+
+from perdure.engine.definition import Definition
+from perdure.journal.history import History
+from perdure.journal.steps import Policy
+from perdure.journal.transcript import Overrides, Transcript
+from perdure.journal.weight import weigh_text
+from perdure.ports.model import Model, ToolSpec, model_id
+from perdure.tools.base import Tool
+from perdure.types.settings import AgentConfig
+
+_SMALLEST_WINDOW = 2_000  # of any model in the table, which is slow to load and so is not consulted below it
+
+
+class Workbench:
+    """What a session keeps from one request to the next, and what its edits have given it that cannot be stored."""
+
+    def __init__(self) -> None:
+        self.history = History()
+        self.memo: dict[Any, Any] = {}
+        self.specs: tuple[ToolSpec, ...] = ()
+        self.model: Model | None = None
+        self.tools: dict[str, Tool] = {}
+        self.listed: list[Tool] | None = None  # the agent's tools as last listed, toolsets included
+        self.has_warned_of_drift = False
+
+    def config(self, agent: Definition, overrides: Overrides) -> AgentConfig:
+        level = overrides.thinking_level
+        if not (overrides.model or self.model or level):
+            return agent.config
+        level = agent.thinking_level if level is None else None if level == "default" else level
+        return AgentConfig(overrides.model or self.model or agent.config.model, level)
+
+    def chosen_tools(self, agent: Definition, overrides: Overrides) -> list[Tool]:
+        own = self.listed if self.listed is not None else [one for one in agent.tools if isinstance(one, Tool)]
+        if overrides.tools is None:
+            return own
+        known = {tool.name: tool for tool in own} | self.tools
+        return [known[name] for name in overrides.tools if name in known]
+
+
+async def list_tools(agent: Definition) -> list[Tool]:
+    tools = {tool.name: tool for tool in agent.tools if isinstance(tool, Tool)}
+    for toolset in agent.tools:
+        if not isinstance(toolset, Tool):
+            for tool in await toolset.list_tools():
+                if tool.name in tools:
+                    tool = _renamed(tool, tools)
+                tools[tool.name] = tool
+    return list(tools.values())
+
+
+def _renamed(tool: Tool, taken: Iterable[str]) -> Tool:
+    twin = copy.copy(tool)
+    twin.name = next(name for n in count(2) if (name := f"{tool.name}_{n}") not in taken)
+    vars(twin).pop("spec", None)
+    return twin
+
+
+def window_of(model: Model) -> int | None:
+    if model.context_window:
+        return model.context_window
+    from perdure.types.pricing import window_of
+
+    return window_of(model_id(model))
+
+
+class Setup:
+    def __init__(self, agent: Definition, state: Transcript, bench: Workbench, extra: Sequence[Tool] = ()) -> None:
+        config = bench.config(agent, state.overrides)
+        self.model = agent._resolve_model(config.model)
+        self.model_id = model_id(self.model)
+        self.thinking_level = config.thinking_level
+        self.instructions = state.system_prompt
+        self.output_schema = agent._output.parameters if agent._output and self.model.native_output else None
+        answer = [agent._output] if agent._output and not self.output_schema else []
+        self.tools = {tool.name: tool for tool in (*bench.chosen_tools(agent, state.overrides), *answer, *extra)}
+        if (specs := tuple(tool.spec for tool in self.tools.values())) != bench.specs:
+            bench.specs = specs
+        self.specs = bench.specs
+        described = msgspec.json.encode((self.specs, self.output_schema)).decode()
+        self.overhead = round(weigh_text(self.instructions) + weigh_text(described))
+        self._learnt_window = state.windows.get(self.model_id)
+        self._threshold = agent.compaction.threshold
+
+    def window(self, tokens: float) -> int | None:
+        """The context window, as far as it matters to something of this size."""
+        stated = window_of(self.model) if tokens > _SMALLEST_WINDOW else self.model.context_window
+        return min(filter(None, (stated, self._learnt_window)), default=None)
+
+    def compact_at(self, window: int) -> int:
+        """The threshold, or less if the reply would not fit above it."""
+        return min(int(window * self._threshold), window - min(self.model.max_output_tokens or 0, window // 2))
+
+    def policy(self, state: Transcript) -> Policy:
+        window = self.window(state.window.project(self.overhead))
+        return Policy(self.overhead, window and self.compact_at(window))

@@ -1,0 +1,100 @@
+"""One request to the model, and its reply as an entry."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from perdure.engine.budget import check_before_model, priced
+from perdure.engine.retry import reply_from
+from perdure.journal.entries import ContextOverflowed, ModelReplied
+from perdure.journal.events import ModelStarted
+from perdure.journal.history import valid_history
+from perdure.ports.model import ModelReply, ModelRequest
+from perdure.tools.threads import call_user
+from perdure.types.errors import ConfigError, ModelError
+from perdure.types.messages import Message, StopReason, ToolCallPart, Usage
+
+if TYPE_CHECKING:
+    from perdure.engine.execution import Execution
+
+MAX_OVERFLOWS = 4  # in a row, each followed by a harder compaction
+
+
+async def call_model(execution: Execution) -> None:
+    check_before_model(execution)
+    setup, live, state = execution.setup, execution.live, execution.state
+    request = await _request(execution)
+    projected = state.window.project(setup.overhead)
+    window = setup.window(projected)
+    started = time.monotonic()
+
+    def record(reply: ModelReply) -> None:
+        usage = reply.usage or Usage()
+        usage = priced(execution, usage if usage.model else replace(usage, model=setup.model_id))
+        message, took = _with_own_ids(reply.message), round((time.monotonic() - started) * 1000)
+        with live.lock:  # so that no reader sees the reply twice, or not at all
+            live.is_streaming = False
+            execution.log.stage(ModelReplied(message, reply.stop_reason, usage, took, projected, window, setup.overhead))
+
+    live.start_reply()
+    live.emit(ModelStarted(setup.model_id, projected, window))
+    try:
+        record(await reply_from(setup.model, request, execution.ctx.config.max_retries, live))
+    except asyncio.CancelledError:
+        if execution.is_stopping and (partial := live.partial_reply()).parts:
+            record(ModelReply(partial, StopReason.ABORTED, Usage(cost=0)))
+        raise
+    except ModelError as error:
+        if error.kind != "overflow":
+            raise
+        _record_overflow(execution, error, projected)
+    finally:
+        live.is_streaming = False
+    bench = execution.driver.workbench
+    bench.has_warned_of_drift = bench.has_warned_of_drift or state.counters.warn_of_drift()
+
+
+async def _request(execution: Execution) -> ModelRequest:
+    setup, bench = execution.setup, execution.driver.workbench
+    messages = bench.history.of(execution.state.window)
+    request = ModelRequest(
+        messages, setup.instructions, setup.specs, setup.thinking_level, setup.output_schema, memo=bench.memo
+    )
+    if (hook := execution.agent.hooks.before_model) is None:
+        return request
+    changed = await call_user(hook, execution.ctx, request) or request
+    if not isinstance(changed, ModelRequest):
+        raise ConfigError(f"before_model must return a ModelRequest or None, not {type(changed).__name__}")
+    return replace(changed, messages=valid_history(changed.messages))
+
+
+def _with_own_ids(message: Message) -> Message:
+    """Providers leave out and reuse call ids. Ours are unique, so they can serve as idempotency keys."""
+    if not message.tool_calls:
+        return message
+    parts = [
+        replace(part, id=f"call_{os.urandom(12).hex()}", provider_id=part.provider_id or part.id)
+        if type(part) is ToolCallPart
+        else part
+        for part in message.parts
+    ]
+    return Message("assistant", tuple(parts), message.origin)
+
+
+def _record_overflow(execution: Execution, error: ModelError, projected: int) -> None:
+    state = execution.state
+    if execution.run_state.overflows >= MAX_OVERFLOWS:
+        advice = "Shorten the instructions, the tools or the prompt, or use a model with a larger window."
+        raise ModelError(f"The request is too long after {MAX_OVERFLOWS} compactions. {advice} ({error})", "overflow")
+    window = error.context_window
+    # A refusal of too many bytes of media says nothing about tokens.
+    if window is None and not (error.status == 413 and any(slot.media_tokens for slot in state.window.slots)):
+        fitted = state.counters.last_input_tokens or projected * 3 // 4
+        window = max(fitted, projected // 2) if fitted < projected else projected * 3 // 4
+    execution.log.stage(ContextOverflowed(execution.setup.model_id, window, projected))
+    execution.forget_setup()

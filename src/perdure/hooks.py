@@ -1,0 +1,65 @@
+"""The four places where user code may change what a run does. Events only observe."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from perdure.context import AgentContext
+from perdure.ports.model import ModelRequest
+from perdure.types.messages import Message
+
+if TYPE_CHECKING:
+    from perdure.outputs import ToolOutputModel
+
+T = TypeVar("T")
+MaybeAwaitable = T | Awaitable[T]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call with validated arguments."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Allow:
+    """Run the call without asking anyone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Deny:
+    """Do not run the call. The model is told the reason."""
+
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Rewrite:
+    """Run the call with these arguments instead."""
+
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """Pause until someone decides."""
+
+    reason: str = ""
+
+
+Verdict = Allow | Deny | Rewrite | Ask | None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Hooks:
+    """Each is sync or async, and returns None to change nothing. After a crash a hook may run a second time."""
+
+    before_model: Callable[[AgentContext[Any], ModelRequest], MaybeAwaitable[ModelRequest | None]] | None = None
+    before_tool: Callable[[AgentContext[Any], ToolCall], MaybeAwaitable[Verdict]] | None = None
+    after_tool: "Callable[[AgentContext[Any], ToolCall, ToolOutputModel], Any] | None" = None
+    compact: Callable[[AgentContext[Any], Sequence[Message]], MaybeAwaitable[str | Sequence[Message] | None]] | None = (
+        None
+    )

@@ -1,0 +1,262 @@
+"""Settled facts, as they are stored. Each is also the payload of the stored event of the same name.
+
+This file is the format. A field may be added with a default; anything else needs a new FORMAT and a migration.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from perdure.types.counters import Counters
+from perdure.types.messages import MediaPart, Message, StopReason, ToolResultPart, Usage
+from perdure.types.settings import ThinkingLevel
+from perdure.types.text import now_ms
+
+if TYPE_CHECKING:
+    from perdure.outputs import ToolOutputModel
+
+FORMAT = 1
+
+Ref = tuple[int, int]  # a message that is already in the journal: its entry's sequence number and its place in it
+Outcome = Literal[
+    "ok",
+    "error",  # it ran and failed
+    "unknown",  # it started, and may or may not have taken effect
+    "rejected",  # it never ran: bad arguments, no such tool, or the run stopped first
+    "denied",  # it never ran: a person or a hook said no
+]
+SessionStatus = Literal["new", "running", "paused", "finished", "interrupted", "failed"]
+
+
+class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+    at: int = field(default_factory=now_ms)
+
+    @property
+    def event_type(self) -> str:
+        return self.__struct_config__.tag  # type: ignore[return-value]
+
+
+class RunStarted(_Entry, frozen=True, tag="run_started"):
+    run_id: str
+    agent: str
+    message: Message
+
+
+class RunResumed(_Entry, frozen=True, tag="run_resumed"):
+    """The run goes on after a pause, a crash or a failure."""
+
+    run_id: str
+
+
+class RunPaused(_Entry, frozen=True, tag="run_paused"):
+    run_id: str
+
+
+class RunEnded(_Entry, frozen=True, tag="run_ended"):
+    run_id: str
+    status: Literal["finished", "interrupted", "failed"]
+    error: str | None = None
+    limit: str | None = None  # the setting that ended it
+    answer: str | None = None  # structured output, as JSON
+    forked: bool = False  # cut short by a fork, so `resume()` may carry it on
+
+
+class InstructionsChanged(_Entry, frozen=True, tag="instructions_changed"):
+    text: str
+
+
+class Steered(_Entry, frozen=True, tag="steered"):
+    message: Message
+
+
+class ModelReplied(_Entry, frozen=True, tag="model_replied"):
+    message: Message
+    stop_reason: StopReason
+    usage: Usage
+    duration_ms: int = 0
+    projected_tokens: int = 0  # what the request was expected to count
+    context_window: int | None = None
+    overhead: int = 0  # the estimated size of the instructions and the tools
+
+
+class AnswerRejected(_Entry, frozen=True, tag="answer_rejected"):
+    """The answer did not validate as the agent's `output`. `message` tells the model why."""
+
+    message: Message
+
+
+class ToolStarted(_Entry, frozen=True, tag="tool_started"):
+    call_id: str
+    name: str
+    arguments: dict[str, Any]
+    repeatable: bool = False
+
+
+class ToolFinished(_Entry, frozen=True, tag="tool_finished"):
+    call_id: str
+    name: str
+    content: str  # what the model sees
+    outcome: Outcome = "ok"
+    duration_ms: int = 0
+    media: tuple[MediaPart, ...] = ()
+    usage: tuple[Usage, ...] = ()  # of a sub-agent
+    tool_calls: int = 0  # made by a sub-agent
+    uncut: str | None = None  # the whole text, where `content` is its head and tail
+    is_json: bool = False  # the text is a plain return value as JSON
+    api: dict[str, Any] | None = None  # the API rendering of a returned output model; media bytes are left out
+
+    @property
+    def is_error(self) -> bool:
+        return self.outcome != "ok"
+
+    @property
+    def text(self) -> str:
+        return self.content if self.uncut is None else self.uncut
+
+    @property
+    def message(self) -> Message:
+        return Message("tool", (ToolResultPart(self.call_id, self.content, self.is_error, self.media),))
+
+    @property
+    def value(self) -> Any:
+        """The result as JSON: a plain return value as it was, an output model in its API rendering."""
+        if self.api is None:
+            return msgspec.json.decode(self.text) if self.is_json else self.text
+        if self.api.get("base64_data") == "" and self.media:
+            return self.api | {"base64_data": msgspec.to_builtins(self.media[0].data)}
+        return self.api
+
+    @property
+    def output(self) -> ToolOutputModel:
+        """The result as an output model."""
+        from perdure.outputs import ErrorOutputModel
+        from perdure.outputs.wrap import from_api, wrap
+
+        if self.api is not None:
+            return from_api(self.value)
+        return ErrorOutputModel(error_type=self.outcome, message=self.text) if self.is_error else wrap(self.value)
+
+
+class PendingCall(Struct, frozen=True, omit_defaults=True):
+    """A call that waits for a decision."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    agent: str  # the one that made the call, perhaps a sub-agent
+    reason: str = ""
+    is_repeat: bool = False  # the same call has started before, with an unknown outcome
+
+
+class ApprovalRequested(_Entry, frozen=True, tag="approval_requested"):
+    call: PendingCall
+    tool_version: str = ""
+    via: str | None = None  # this session's call to the sub-agent that asks
+
+
+class ApprovalDecided(_Entry, frozen=True, tag="approval_decided"):
+    call_id: str
+    approved: bool
+    by: str = ""
+    reason: str = ""
+    arguments: dict[str, Any] | None = None  # in place of those that the model gave
+
+
+class ValuesChanged(_Entry, frozen=True, tag="values_changed"):
+    values: dict[str, Any] = {}  # noqa: RUF012 - msgspec copies it
+    removed: tuple[str, ...] = ()
+
+
+class Edited(_Entry, frozen=True, tag="edited"):
+    """A deliberate change. None leaves a thing as it is."""
+
+    messages: tuple[Message | Ref, ...] = ()
+    replaces_through: int | None = None  # None appends `messages`; else they replace those up to this entry
+    system_prompt: str | None = None
+    tools: tuple[str, ...] | None = None
+    max_messages: int | None = None
+    model: str | None = None  # empty for the agent's own
+    thinking_level: ThinkingLevel | Literal["default"] | None = None
+    counters: Counters | None = None
+    clears_error: bool = False
+
+
+class Compacted(_Entry, frozen=True, tag="compacted"):
+    """The live window was replaced by a shorter one. The entries behind it stay as they are."""
+
+    messages: tuple[Message | Ref, ...]
+    strategy: Literal["shorten", "summarise", "hook"]
+    tokens_before: int
+    tokens_after: int
+    usage: tuple[Usage, ...] = ()  # of the summariser
+    has_cuts: bool = False  # some result now names the paging tool
+
+
+class ContextOverflowed(_Entry, frozen=True, tag="context_overflowed"):
+    """The provider refused a request as too long, and `context_window` is what that shows of the real limit."""
+
+    model: str
+    context_window: int | None
+    projected_tokens: int
+
+
+Entry = (
+    RunStarted
+    | RunResumed
+    | RunPaused
+    | RunEnded
+    | InstructionsChanged
+    | Steered
+    | ModelReplied
+    | AnswerRejected
+    | ToolStarted
+    | ToolFinished
+    | ApprovalRequested
+    | ApprovalDecided
+    | ValuesChanged
+    | Edited
+    | Compacted
+    | ContextOverflowed
+)
+
+
+class Interrupt(_Entry, frozen=True, tag="interrupt"):
+    """A request to abandon a run. It names the run, so that it cannot strike a later one."""
+
+    run_id: str
+
+
+# What any process may put in a session's inbox. All but an interrupt go into the journal as they are.
+InboxItem = RunStarted | RunResumed | Steered | ApprovalDecided | Edited | Interrupt
+
+
+def run_key(run_id: str) -> str:
+    return f"run:{run_id}"
+
+
+def decision_key(call_id: str) -> str:
+    return f"decision:{call_id}"
+
+
+def key_of(entry: Entry | InboxItem) -> str | None:
+    """The key of a fact that may happen only once in a session, by which it can also be found."""
+    if type(entry) is RunStarted:
+        return run_key(entry.run_id)
+    return decision_key(entry.call_id) if type(entry) is ApprovalDecided else None
+
+
+def usage_of(entry: Entry) -> tuple[Usage, ...]:
+    """The model calls that an entry accounts for."""
+    if type(entry) is ModelReplied:
+        return (entry.usage,)
+    return entry.usage if isinstance(entry, ToolFinished | Compacted) else ()
+
+
+def message_at(entry: Entry, index: int) -> Message:
+    message = entry.messages[index] if isinstance(entry, Edited | Compacted) else getattr(entry, "message", None)
+    if not isinstance(message, Message):
+        raise LookupError(f"a {entry.event_type} entry has no message {index}")
+    return message

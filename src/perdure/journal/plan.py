@@ -1,0 +1,106 @@
+"""Deciding what a compaction keeps, shortens and summarises."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from perdure.journal.cuts import head_and_tail
+from perdure.journal.entries import Ref
+from perdure.journal.transcript import Transcript
+from perdure.journal.window import Slot, Window
+from perdure.types.messages import Message
+
+SUMMARY_ORIGIN = "perdure.summary"
+NEW: Ref = (0, 0)  # marks a message that the compaction itself brings
+_SHORT_RESULT = 320  # characters left of an old result
+_MEDIA_GONE = "\n[Its media have been left out.]"
+
+
+class Plan(Struct):
+    """The window in two: the latest turns, and what comes before them."""
+
+    window: Window
+    overhead: float
+    earlier: list[Slot]
+    latest: list[Slot]
+    task_from: int  # the current run's first entry
+
+    def is_task(self, slot: Slot) -> bool:
+        """Whether it is the current prompt, or steering given for it."""
+        message = slot.message
+        return message.role == "user" and message.origin != SUMMARY_ORIGIN and slot.ref[0] >= self.task_from
+
+    @property
+    def task(self) -> list[Slot]:
+        return [slot for slot in self.earlier if self.is_task(slot)]
+
+    @property
+    def old(self) -> list[Slot]:
+        """What a summary replaces."""
+        return [slot for slot in self.earlier if not self.is_task(slot)]
+
+    def tokens(self, slots: list[Slot]) -> float:
+        return sum(map(self.window.tokens_of, slots))
+
+    def size(self, slots: list[Slot]) -> int:
+        """Of a request with these messages."""
+        return round(self.overhead + self.tokens(slots))
+
+    @property
+    def floor(self) -> int:
+        """Of a request with only what is kept word for word."""
+        return self.size(self.task + self.latest)
+
+
+def make_plan(state: Transcript, overhead_weight: int, keep_turns: int, room: float, may_drop_latest: bool) -> Plan:
+    """Keep as many of the latest `keep_turns` as fit in `room` tokens; at least the one that the model must answer."""
+    window, slots = state.window, state.window.slots
+    task_from = state.run.start if state.run and (state.run.is_active or state.run.can_retry) else state.head + 1
+    turns = [index for index, slot in enumerate(slots) if slot.message.role == "assistant"]
+    cuts = turns[-keep_turns:]
+    awaits_answer = bool(slots) and slots[-1].message.role == "tool"
+    if not cuts or (not state.calls and (may_drop_latest or not awaits_answer)):
+        cuts.append(_start_of_trailing_task(slots, task_from))
+    plans = (Plan(window, window.overhead_tokens(overhead_weight), slots[:at], slots[at:], task_from) for at in cuts)
+    for plan in plans:
+        if plan.floor <= room:
+            break
+    return plan
+
+
+def _start_of_trailing_task(slots: list[Slot], task_from: int) -> int:
+    at = len(slots)
+    while at and slots[at - 1].message.role == "user" and slots[at - 1].ref[0] >= task_from:
+        at -= 1
+    return at
+
+
+def shortened(slot: Slot, size: int = _SHORT_RESULT) -> Slot:
+    """A tool's result cut to `size` characters and without its media. Any other message is as it was."""
+    if slot.message.role != "tool" or len(results := slot.message.tool_results) != 1:
+        return slot
+    result = results[0]
+    if len(result.content) <= size * 1.25 and not result.media:
+        return slot
+    content = head_and_tail(result.content, size, slot.ref) + (_MEDIA_GONE if result.media else "")
+    return Slot.of(NEW, Message("tool", (replace(result, content=content, media=()),)))
+
+
+def squeezed(slots: list[Slot], window: Window, room: float) -> list[Slot]:
+    """These messages in about `room` tokens, by cutting each result that has more than its share."""
+    results = [slot for slot in slots if slot.message.role == "tool"]
+    others = sum(window.tokens_of(slot) for slot in slots if slot.message.role != "tool")
+    share = max(0.0, room - others) / max(1, len(results))
+
+    def squeeze(slot: Slot) -> Slot:
+        if slot.message.role != "tool" or (tokens := window.tokens_of(slot)) <= share:
+            return slot
+        length = sum(len(result.content) for result in slot.message.tool_results)
+        return shortened(slot, max(_SHORT_RESULT, int(length * share / tokens)))
+
+    return [squeeze(slot) for slot in slots]
+
+
+def as_entry_messages(slots: list[Slot]) -> tuple[Message | Ref, ...]:
+    return tuple(slot.message if slot.ref == NEW else slot.ref for slot in slots)

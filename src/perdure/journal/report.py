@@ -1,0 +1,98 @@
+"""A run's `AgentOutput`, made from its entries. So it is the same in any process, at any later time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from perdure.journal import entries as e
+from perdure.journal.transcript import ANSWER_TOOL, parse_arguments
+from perdure.types.errors import ToolError
+from perdure.types.messages import ReasoningPart, StopReason, Usage
+from perdure.types.output import STATUS_KEY, AgentOutput, OutputContent, RunStatus
+from perdure.types.trace import ReasoningStep, ReasoningStepType, TokenUsage, ToolUsage
+
+
+class Report:
+    def __init__(self) -> None:
+        self.status: RunStatus = "interrupted"  # of a prompt that was withdrawn, and so has no entries
+        self.usage: list[Usage] = []
+        self.tool_calls = 0
+        self._ending: e.RunEnded | None = None
+        self._reply: e.ModelReplied | None = None
+        self._arguments: dict[str, Any] = {}
+        self._tools: list[ToolUsage] = []
+        self._steps: list[ReasoningStep] = []
+        self._last_at = self._duration_ms = 0
+
+    def add(self, entry: e.Entry) -> None:
+        if self._last_at and self._ending is None and not isinstance(entry, e.RunResumed | e.ApprovalDecided):
+            self._duration_ms += max(0, entry.at - self._last_at)
+        self._last_at = entry.at
+        if self._ending is not None and not isinstance(entry, e.RunResumed):
+            return  # what happens between two runs belongs to neither
+        self.usage += e.usage_of(entry)
+        match entry:
+            case e.ModelReplied():
+                self._add_reply(entry)
+            case e.ToolStarted():
+                self._arguments[entry.call_id] = entry.arguments
+                self.tool_calls += 1
+            case e.ToolFinished() if entry.call_id in self._arguments:
+                self._add_result(entry)
+            case e.RunPaused():
+                self.status = "paused"
+            case e.RunResumed():
+                self._ending = None
+            case e.RunEnded():
+                self.status, self._ending = entry.status, entry
+
+    def _step(self, kind: ReasoningStepType, content: str, at: int) -> None:
+        self._steps.append(ReasoningStep(kind, content, len(self._steps) + 1, at))
+
+    def _add_reply(self, entry: e.ModelReplied) -> None:
+        self._reply, message = entry, entry.message
+        calls = [call for call in message.tool_calls if call.name != ANSWER_TOOL]
+        thoughts = [part.text for part in message.parts if type(part) is ReasoningPart] + [message.text] * bool(calls)
+        for thought in filter(str.strip, thoughts):
+            self._step(ReasoningStepType.THOUGHT, thought, entry.at)
+        for call in calls:
+            self._step(ReasoningStepType.ACTION, f"{call.name}({call.arguments})", entry.at)
+            try:
+                self._arguments[call.id] = parse_arguments(call.arguments)
+            except ValueError:
+                self._arguments[call.id] = call.arguments
+
+    def _add_result(self, entry: e.ToolFinished) -> None:
+        self.tool_calls += entry.tool_calls
+        arguments = self._arguments.pop(entry.call_id)
+        self._step(ReasoningStepType.OBSERVATION, entry.content, entry.at)
+        if entry.is_error:
+            self._tools.append(ToolUsage.failure(entry.name, arguments, entry.text, entry.duration_ms))
+        else:
+            self._tools.append(ToolUsage.succeeded(entry.name, arguments, entry.value, entry.duration_ms))
+
+    def output(self, parse: Callable[[str], Any] | None) -> AgentOutput[Any]:
+        """`parse` makes the typed value of a structured answer."""
+        ending, text = self._ending, self._reply.message.text if self._reply else ""
+        content = OutputContent.text(text) if text or self.status == "finished" else OutputContent.EMPTY
+        metadata: dict[str, Any] = {} if self.status == "finished" else {STATUS_KEY: self.status}
+        parsed: Any = msgspec.UNSET
+        if ending and ending.error is not None:
+            content = OutputContent.error(ending.error)
+            metadata |= {"perdure.limit": ending.limit} if ending.limit else {}
+        elif ending and ending.answer is not None:
+            content = OutputContent.json(msgspec.json.decode(ending.answer))
+            try:
+                parsed = parse(ending.answer) if parse else parsed
+            except ToolError as error:
+                raise ToolError(f"The stored answer does not fit the agent's present output type: {error}") from None
+        if ending and self.status == "finished":
+            self._step(ReasoningStepType.FINAL_ANSWER, content.to_text(), ending.at)
+            if self._reply and self._reply.stop_reason is StopReason.LENGTH:
+                metadata["perdure.truncated"] = True
+        tokens = TokenUsage(sum(one.input_tokens for one in self.usage), sum(one.output_tokens for one in self.usage))
+        reported = tokens if tokens.total_tokens else None
+        return AgentOutput(
+            content, metadata, self._tools, self._steps, self._duration_ms, reported, usage=(*self.usage,), parsed=parsed
+        )

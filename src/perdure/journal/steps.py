@@ -1,0 +1,68 @@
+"""`next_step`: what a run does next, as a function of its transcript."""
+
+from msgspec import Struct
+
+from perdure.journal.entries import Outcome, PendingCall, ToolFinished
+from perdure.journal.transcript import OpenCall, RunState, Transcript
+
+
+class Policy(Struct, frozen=True):
+    overhead: int = 0  # the weight of the instructions and the tools
+    compact_at: int | None = None  # tokens; None while the window is unknown
+
+
+class CallModel(Struct, frozen=True):
+    pass
+
+
+class RunCalls(Struct, frozen=True):
+    calls: list[OpenCall]
+
+
+class Compact(Struct, frozen=True):
+    pass
+
+
+class Wait(Struct, frozen=True):
+    pending: list[PendingCall]
+
+
+class Finish(Struct, frozen=True):
+    answer: str
+
+
+Step = CallModel | RunCalls | Compact | Wait | Finish
+
+
+def next_step(state: Transcript, run: RunState, policy: Policy) -> Step:
+    if state.calls:
+        ready = [call for call in state.calls.values() if not call.is_waiting]
+        return RunCalls(ready) if ready else Wait(state.pending)
+    if run.answer is not None:
+        return Finish(run.answer)
+    # A request always follows a compaction, and overflows are counted, so compacting cannot go on for ever.
+    is_large = policy.compact_at is not None and state.window.project(policy.overhead) > policy.compact_at
+    return Compact() if (is_large or run.overflows) and not run.just_compacted else CallModel()
+
+
+def not_run(call: OpenCall, why: str, outcome: Outcome = "rejected") -> ToolFinished:
+    return ToolFinished(call.part.id, call.part.name, f"Not run: {why}.", outcome)
+
+
+def outcome_unknown(call: OpenCall, why: str) -> ToolFinished:
+    advice = "It may or may not have taken effect. Check before you try it again."
+    text = f"Outcome unknown: the call had started when {why}. {advice}"
+    return ToolFinished(call.part.id, call.part.name, text, "unknown")
+
+
+def without_result(call: OpenCall, why: str) -> ToolFinished:
+    """The result of a call that will never give its own, because `why`."""
+    if call.started is None:
+        return not_run(call, why)
+    if call.started.repeatable:
+        return ToolFinished(call.part.id, call.part.name, f"Did not finish: {why}.", "error")
+    return outcome_unknown(call, why)
+
+
+def close_calls(state: Transcript, why: str) -> list[ToolFinished]:
+    return [without_result(call, why) for call in state.calls.values()]

@@ -1,0 +1,138 @@
+"""Tools made from plain functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from perdure.context import AgentContext
+from perdure.tools.base import Arguments, Tool
+from perdure.tools.schema import schema_of, validate_arguments
+from perdure.tools.signature import Signature, innermost, read_docstring
+from perdure.tools.threads import call_user
+from perdure.types.errors import ConfigError, describe
+from perdure.types.settings import require_number
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    repeatable: bool
+    approval: bool | Callable[..., Any]
+    timeout: float | None
+    reconcile: Callable[..., Any] | None
+
+
+class FunctionTool(Tool, Generic[P, R]):
+    """A function as a tool. Calling it calls the function."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        repeatable: bool = False,
+        approval: bool | Callable[..., Any] = False,
+        timeout: float | None = None,
+        reconcile: Callable[..., Any] | None = None,
+    ) -> None:
+        if not callable(function):
+            raise ConfigError(f"A tool is a function, a Tool or a Toolset, not {function!r}")
+        require_number("A tool's timeout", timeout)
+        owner = innermost(function)
+        docstring, self._descriptions = read_docstring(function)
+        self.function = function
+        self.name = name or getattr(function, "__name__", None) or getattr(owner, "__name__", type(owner).__name__)
+        self.description = docstring if description is None else description
+        self.repeatable = repeatable
+        self.timeout = timeout
+        self.signature = Signature(function)
+        self._approval = self._companion("approval", approval) if callable(approval) else bool(approval)
+        self._reconcile = self._companion("reconcile", reconcile) if reconcile else None
+
+    def _companion(self, role: str, function: Callable[..., Any]) -> tuple[Callable[..., Any], Signature]:
+        """A function that takes some of this tool's parameters, by name."""
+        signature = Signature(function)
+        for name, parameter in signature.parameters.items():
+            if name not in self.signature.parameters and parameter.default is parameter.empty:
+                choices = ", ".join(["ctx", *self.signature.parameters])
+                raise ConfigError(f"The {role} function of {self.name} takes {name!r}, but may take only: {choices}")
+        return function, signature
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[dict[str, Any]]:
+        return self.signature.arguments_adapter(self._descriptions)
+
+    @cached_property
+    def parameters(self) -> dict[str, Any]:
+        try:
+            return schema_of(self._adapter)
+        except Exception as error:
+            raise ConfigError(
+                f"The parameters of the tool {self.name} cannot be described to a model: "
+                f"{describe(error).splitlines()[0]} Pass what is not data through ctx.deps."
+            ) from error
+
+    def validate(self, arguments: dict[str, Any]) -> Arguments:
+        return validate_arguments(self._adapter, arguments)
+
+    async def run(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> Any:
+        return await _call(self.function, self.signature, ctx, arguments)
+
+    async def needs_approval(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> bool:
+        if isinstance(self._approval, bool):
+            return self._approval
+        return bool(await _call(*self._approval, ctx, arguments))
+
+    async def reconcile(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> Any:
+        return await _call(*self._reconcile, ctx, arguments) if self._reconcile else None
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type) -> FunctionTool[..., R]:
+        """On a decorated method, the tool bound to that instance."""
+        function: Any = self.function
+        if instance is None or next(iter(self.signature.parameters), None) != "self":
+            return self
+        bound: FunctionTool[..., R] = object.__new__(FunctionTool)
+        method = function.__get__(instance, owner)
+        vars(bound).update(vars(self), function=method, signature=Signature(method))
+        return bound
+
+
+async def _call(function: Callable[..., Any], signature: Signature, ctx: AgentContext[Any], arguments: Any) -> Any:
+    positional, keywords = signature.bind(ctx, arguments)
+    return await call_user(function, *positional, **keywords)
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> FunctionTool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a tool from a function, sync or async.
+
+    Args:
+        name: What the model calls it. By default the function's name.
+        description: By default the docstring.
+        repeatable: Whether a call may run again when a crash has left its outcome unknown.
+        approval: True, or a predicate that takes some of the tool's parameters by name.
+        timeout: Seconds that one call may take.
+        reconcile: After a crash inside a call, finds out what happened and returns the result, or None.
+    """
+    if function is None:
+        return lambda function: FunctionTool(function, **options)
+    return FunctionTool(function, **options)
+
+
+def as_tool(candidate: Tool | Callable[..., Any]) -> Tool:
+    return candidate if isinstance(candidate, Tool) else FunctionTool(candidate)

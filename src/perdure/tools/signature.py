@@ -1,0 +1,109 @@
+"""Reading a function's parameters and docstring."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+from perdure.context import AgentContext
+from perdure.types.errors import ConfigError, describe
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+_Parameter = inspect.Parameter
+_STYLES: dict[typing.Literal["sphinx", "numpy", "google"], re.Pattern[str]] = {
+    "sphinx": re.compile(r"^\s*:(param|arg|returns?|raises)\b", re.MULTILINE),
+    "numpy": re.compile(r"^\s*\w[\w ]*\n\s*---+$", re.MULTILINE),
+    "google": re.compile(r"^\s*(Args|Arguments|Parameters|Params|Returns|Raises):$", re.MULTILINE),
+}
+
+
+def innermost(function: Any) -> Any:
+    """The function or class beneath any partials and decorators, or a callable object itself."""
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    return function
+
+
+def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
+    """The description, and what the docstring says of each parameter."""
+    text = inspect.getdoc(innermost(function)) or ""
+    style = next((name for name, marker in _STYLES.items() if marker.search(text)), None)
+    if style is None:
+        return text, {}
+    import griffe
+
+    # griffe's Google parser wants a blank line before a section, which people often leave out.
+    text = _STYLES["google"].sub(lambda header: f"\n{header[0]}", text)
+    sections = griffe.Docstring(text).parse(style, warnings=False)
+    prose = [section.value.strip() for section in sections if isinstance(section, griffe.DocstringSectionText)]
+    listed = [section.value for section in sections if isinstance(section, griffe.DocstringSectionParameters)]
+    return "\n\n".join(prose), {one.name: one.description for parameters in listed for one in parameters}
+
+
+def _is_context(parameter: _Parameter) -> bool:
+    hint = parameter.annotation
+    if hint is _Parameter.empty:
+        return parameter.name == "ctx"
+    if isinstance(hint, str):  # left unevaluated, so that its deps type may be imported for type checking only
+        return "AgentContext" in hint
+    candidates = [typing.get_origin(one) or one for one in (hint, *typing.get_args(hint))]
+    return any(isinstance(one, type) and issubclass(one, AgentContext) for one in candidates)
+
+
+class Signature:
+    """How to call a function with the context and with arguments by name."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        signature = inspect.signature(function)
+        self._returns = signature.return_annotation
+        bound = function.keywords if isinstance(function, functools.partial) else {}  # not the model's to change
+        every = [one for one in signature.parameters.values() if one.name not in bound]
+        named = [one for one in every if one.kind not in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)]
+        self._context = next((one.name for one in named if _is_context(one)), None)
+        self._positional = [one.name for one in named if one.kind is _Parameter.POSITIONAL_ONLY]
+        self.takes_any = any(one.kind is _Parameter.VAR_KEYWORD for one in every)
+        self.parameters = {one.name: one for one in named if one.name != self._context}
+
+    def bind(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Positional and keyword arguments: those of `arguments` that the function takes, and the context."""
+        keywords = {name: value for name, value in arguments.items() if self.takes_any or name in self.parameters}
+        if self._context:
+            keywords[self._context] = ctx
+        return [keywords.pop(name) for name in self._positional], keywords
+
+    def arguments_adapter(self, descriptions: dict[str, str]) -> TypeAdapter[dict[str, Any]]:
+        from pydantic import TypeAdapter
+        from pydantic.fields import Field, FieldInfo
+        from typing_extensions import TypedDict
+
+        fields: dict[str, Any] = {}
+        for name, parameter in self.parameters.items():
+            notes: list[Any] = [Field(description=descriptions[name])] if name in descriptions else []
+            if (default := parameter.default) is not _Parameter.empty:
+                notes.append(default if isinstance(default, FieldInfo) else Field(default))
+            hint = self._resolve(parameter.annotation)
+            fields[name] = Annotated[hint, *notes] if notes else hint
+        arguments: Any = TypedDict("Arguments", fields)  # type: ignore[misc]
+        arguments.__pydantic_config__ = {"extra": "allow" if self.takes_any else "forbid"}
+        return TypeAdapter(arguments)
+
+    def return_type(self) -> Any:
+        return self._resolve(self._returns)
+
+    def _resolve(self, hint: Any) -> Any:
+        if hint is _Parameter.empty:
+            return Any
+        owner = innermost(self._function)
+        scope = getattr(owner, "__globals__", None) or vars(inspect.getmodule(owner) or typing)
+        holder = type("Holder", (), {"__annotations__": {"hint": hint}})
+        try:
+            return typing.get_type_hints(holder, scope, {}, include_extras=True)["hint"]
+        except NameError as error:
+            raise ConfigError(f"{describe(error)}; define or import that type at the top of its module") from None

@@ -1,0 +1,43 @@
+"""A conversation's turn and token accounting, shared by standalone states and sessions."""
+
+import logging
+
+from msgspec import Struct
+
+from perdure.types.messages import StopReason
+
+_DRIFT_WORTH_A_WARNING = 2
+_logger = logging.getLogger("perdure")
+
+
+class Counters(Struct, omit_defaults=True):
+    iteration: int = 0
+    stop_reason: StopReason | None = None
+    total_tokens: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    last_input_tokens: int | None = None
+    last_estimate_at_report: int | None = None
+    last_estimate_divergence: float | None = None
+
+    def add(self, input_tokens: int, output_tokens: int) -> None:
+        self.input_tokens += input_tokens
+        self.output_tokens += output_tokens
+        self.total_tokens += input_tokens + output_tokens
+
+    def report(self, input_tokens: int, estimate: int) -> None:
+        self.last_input_tokens = input_tokens
+        self.last_estimate_at_report = estimate
+        self.last_estimate_divergence = input_tokens / estimate if estimate else None
+
+    def warn_of_drift(self) -> bool:
+        """Log it if the estimate is far too low, and say whether it was."""
+        if (self.last_estimate_divergence or 0) <= _DRIFT_WORTH_A_WARNING:
+            return False
+        _logger.warning(
+            "Token estimate drift: the provider counted %s input tokens, %.1f times the bytes/4 estimate of %s",
+            self.last_input_tokens,
+            self.last_estimate_divergence,
+            self.last_estimate_at_report,
+        )
+        return True

@@ -1,0 +1,116 @@
+"""`RuntimeState`: prompt, tools, messages and streaming; and a consistent picture of them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from perdure.types.lifecycle import AgentState
+from perdure.types.messages import Message, StopReason
+from perdure.types.settings import ThinkingLevel, require_number
+
+if TYPE_CHECKING:
+    from perdure.ports.model import Model
+    from perdure.tools.base import Tool
+
+
+class RuntimeState:
+    """What an agent is working with. Safe across threads. `session.runtime_state` is a live, read-only one."""
+
+    def __init__(self) -> None:
+        self.system_prompt = ""
+        self.tools: list[Tool] = []
+        self.messages: list[Message] = []
+        self.is_streaming = False
+        self.stream_message: Message | None = None
+        self.pending_tool_calls: set[str] = set()
+        self.error: str | None = None
+        self.max_messages = 0  # no limit
+        self._lock = threading.RLock()
+
+    def set_system_prompt(self, prompt: str) -> None:
+        self.system_prompt = prompt
+
+    def set_tools(self, tools: Iterable[Tool]) -> None:
+        self.tools = list(tools)
+
+    def set_streaming(self, value: bool) -> None:
+        self.is_streaming = value
+
+    def add_message(self, message: Message) -> None:
+        with self._lock:
+            self._trim(room=1)
+            self.messages.append(message)
+
+    def replace_messages(self, messages: Iterable[Message]) -> None:
+        with self._lock:
+            self.messages[:] = list(messages)[-self.max_messages :]
+
+    def clear_messages(self) -> None:
+        self.replace_messages(())
+
+    def message_count(self) -> int:
+        return len(self.messages)
+
+    def set_max_messages(self, max: int) -> None:
+        """Keep only this many of the newest messages. 0 is no limit."""
+        require_number("max_messages", max, inclusive=True)
+        with self._lock:
+            self.max_messages = max
+            self._trim()
+
+    def get_max_messages(self) -> int:
+        return self.max_messages
+
+    def _trim(self, room: int = 0) -> None:
+        if self.max_messages and (excess := len(self.messages) + room - self.max_messages) > 0:
+            del self.messages[:excess]
+
+    def reset(self) -> None:
+        """Clear the messages, streaming, pending calls and the error. The prompt, the tools and the limit stay."""
+        with self._lock:
+            self.clear_messages()
+            self.is_streaming = False
+            self.stream_message = None
+            self.pending_tool_calls = set()
+            self.error = None
+
+    def clone(self) -> RuntimeState:
+        """An independent copy, which may be changed freely."""
+        clone = RuntimeState()
+        with self._lock:
+            for name in ("system_prompt", "is_streaming", "stream_message", "error", "max_messages"):
+                setattr(clone, name, getattr(self, name))
+            clone.tools, clone.messages = list(self.tools), list(self.messages)
+            clone.pending_tool_calls = set(self.pending_tool_calls)
+        return clone
+
+    def __copy__(self) -> RuntimeState:
+        return self.clone()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> RuntimeState:
+        return self.clone()  # what it holds is immutable
+
+    def __repr__(self) -> str:
+        return f"<RuntimeState: {self.message_count()} messages, {len(self.tools)} tools>"
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A session at one instant."""
+
+    state: AgentState
+    model: Model | str | None  # None in a session opened without an agent
+    thinking_level: ThinkingLevel | None
+    system_prompt: str
+    tools: tuple[Tool, ...]
+    messages: tuple[Message, ...]
+    is_streaming: bool
+    stream_message: Message | None
+    pending_tool_calls: frozenset[str]
+    error: str | None
+    max_messages: int
+    iteration: int
+    stop_reason: StopReason | None
