@@ -89,6 +89,17 @@ class Reader(ABC):
             usage if usage.input_tokens or usage.output_tokens else None,
         )
 
+    def finish(self, stop: StopReason) -> None:
+        self.progress += self.stop is None
+        if self.stop is not StopReason.LENGTH:  # some servers follow it with a plain stop
+            self.stop = stop
+
+    def close(self) -> None:
+        if self.stop is None:
+            self.reply()  # which says what is wrong
+        self.closed = True
+        self.progress += 1
+
     def emit(self, kind: type[TextDelta | ReasoningDelta], text: str) -> None:
         self.progress += len(text)
         if self._mended or "\0" in text:
@@ -100,14 +111,20 @@ class Reader(ABC):
         if text:
             self.deltas.append(kind(text))
 
-    def call(self, id: object, name: str, arguments: object, native: Json | None = None) -> ToolCallPart:
+    def call(self, id: object, name: object, arguments: object, native: Json | None = None) -> ToolCallPart:
+        name = str(name or "")
         text = arguments_text(arguments)
         text = "{}" if text.strip() in ("", "null") else text
         return ToolCallPart(str(id or ""), self.tool_names.get(name, name), text, native=native and clean_json(native))
 
 
-def parse_leniently(data: bytes) -> Any:
-    return json.loads(data.decode("utf-8", "replace"), strict=False, parse_constant=lambda _: None)
+def parse_leniently(data: bytes | str) -> Any:
+    text = data if isinstance(data, str) else data.decode("utf-8", "replace")
+    return json.loads(text, strict=False, parse_constant=lambda _: None, parse_float=_finite)
+
+
+def _finite(number: str) -> float | None:
+    return value if math.isfinite(value := float(number)) else None
 
 
 def arguments_text(arguments: object) -> str:
@@ -124,8 +141,10 @@ def count(usage: object, *path: str) -> int:
     return int(usage) if isinstance(usage, int | float) and 0 < usage < 1e12 else 0
 
 
-def dollars(cost: object) -> float | None:
-    return float(cost) if isinstance(cost, int | float) and 0 <= cost < math.inf else None
+def dollars(usage: object) -> float | None:
+    """What a router says that it charged. With the user's own upstream key that is only its fee."""
+    cost = usage.get("cost") if isinstance(usage, dict) and not usage.get("is_byok") else None
+    return float(cost) if isinstance(cost, int | float) and 0 <= cost < 1e12 else None
 
 
 def _unreadable(error: Exception) -> ModelError:

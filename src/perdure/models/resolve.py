@@ -21,9 +21,7 @@ def resolve_model(spec: str | Model, *, base_url: str | None = None) -> Model:
     provider = _ALIASES.get(provider.lower(), provider.lower())
     if provider == "local":
         if base_url:
-            raise ConfigError(
-                "a local model runs in this process and has no base URL; for a server, use openai-chat:NAME"
-            )
+            raise ConfigError("a local model has no base URL; for a server, write openai-chat:NAME")
         return perdure.models.Local(name) if name else perdure.models.Local()
     if provider not in _CLASSES and provider not in PRESETS:
         known = ", ".join(sorted(["local", *_CLASSES, *PRESETS]))

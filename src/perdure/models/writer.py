@@ -11,7 +11,8 @@ import msgspec
 
 from perdure.models.media import as_text
 from perdure.models.reader import Json, Reader
-from perdure.ports.model import ModelRequest
+from perdure.models.schemas import plain_object
+from perdure.ports.model import ModelRequest, ToolSpec
 from perdure.types.messages import MediaPart, Message, Part, TextPart, ToolCallPart
 from perdure.types.text import clean_json
 
@@ -148,6 +149,10 @@ class Writer(ABC, Generic[M]):
         return results
 
 
+def declare(tool: ToolSpec, schema_field: str = "parameters") -> Json:
+    return {"name": wire_name(tool.name), "description": tool.description, schema_field: plain_object(tool.parameters)}
+
+
 def wire_name(name: str) -> str:
     if _TOOL_NAME.fullmatch(name):
         return name
@@ -162,6 +167,15 @@ def arguments_of(call: ToolCallPart) -> str:
     except (ValueError, RecursionError):
         return "{}"
     return call.arguments
+
+
+def shown_after(results: list[Result]) -> list[TextPart | MediaPart]:
+    """The media of these results as a user's message, for a protocol whose results hold only text."""
+    shown: list[TextPart | MediaPart] = []
+    for result in results:
+        if result.media:
+            shown += TextPart(f"The result of the call {result.id} to {result.name} includes:"), *result.media
+    return shown
 
 
 def present(**fields: Any) -> Json:

@@ -70,7 +70,7 @@ class Call(Struct):
         if not self.pieces or not self.pieces[-1].rstrip().endswith("}"):
             return False
         try:
-            parse_leniently("".join(self.pieces).encode("utf-8", "replace"))
+            parse_leniently("".join(self.pieces))
         except ValueError:
             return False
         return True
@@ -115,10 +115,7 @@ class ChatReader(Reader):
             # Some servers never give a finish reason. A gateway adds [DONE] to a broken stream too, but not its usage.
             if self.stop is None and self._totalled_at == self.progress and count(self._usage, "completion_tokens"):
                 self.stop = StopReason.STOP
-            if self.stop is None:
-                self.reply()  # which says what is wrong
-            self.closed = True
-            self.progress += 1
+            self.close()
 
     def _read_delta(self, delta: Delta) -> None:
         if reasoning := delta.reasoning_content or delta.reasoning:
@@ -174,8 +171,8 @@ class ChatReader(Reader):
         if not (id or name or piece or fragment.extra_content):
             return
         call = (self._latest.get((index, id)) if id else None) or self._latest.get(index)
-        if call is None and self._calls and not name and (index is None or id == self._calls[-1].id or not id):
-            call = self._calls[-1] if index is None or self._calls[-1].index is None else None
+        if call is None and not name and self._calls and None in (index, self._calls[-1].index):
+            call = self._calls[-1]  # an index on some of its fragments only
         if call is None or (name and call.name and self._starts_another(call, id, name, piece)):
             echo = call is not None and not position and name == call.name and (not id or id == call.id)
             call = Call(index, id, name, [], may_be_echo=echo)
@@ -209,8 +206,7 @@ class ChatReader(Reader):
             raise ModelError(f"the server gave up on the reply ({reason})", "server")
         if reason in _FILTERED:
             raise refusal("".join(self._refusal) or f"a content filter stopped it ({reason})")
-        self.progress += self.stop is None
-        self.stop = StopReason.LENGTH if reason in _CUT_SHORT or self.stop is StopReason.LENGTH else StopReason.STOP
+        self.finish(StopReason.LENGTH if reason in _CUT_SHORT else StopReason.STOP)
 
     def parts(self) -> list[Part]:
         if self._refusal:
@@ -238,6 +234,4 @@ class ChatReader(Reader):
         if reasoning and count(usage, "total_tokens") == sent + written + reasoning:
             written += reasoning  # this server counts it apart
         cache_write = count(usage, "prompt_tokens_details", "cache_write_tokens")
-        # With the user's own upstream key, a router's `cost` is only its fee.
-        cost = None if usage.get("is_byok") else dollars(usage.get("cost"))
-        return Usage(sent, written, read, cache_write, reasoning, self.origin, cost)
+        return Usage(sent, written, read, cache_write, reasoning, self.origin, dollars(usage))

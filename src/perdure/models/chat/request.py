@@ -9,7 +9,8 @@ from perdure.models.media import base64_of, type_of, url_of
 from perdure.models.presets import PRESETS, ChatService
 from perdure.models.reader import Json
 from perdure.models.schemas import OPENAI_SCHEMA_MODELS, openai_format
-from perdure.models.writer import Result, Writer, arguments_of, present, wire_name
+from perdure.models.thinking import openai_effort
+from perdure.models.writer import Result, Writer, arguments_of, declare, present, shown_after
 from perdure.ports.model import ModelRequest
 from perdure.types.errors import ConfigError
 from perdure.types.messages import MediaPart, OpaquePart, Part, ReasoningPart, TextPart, ToolCallPart
@@ -59,17 +60,13 @@ class ChatWriter(Writer[OpenAIChat]):
         if limit := request.max_output_tokens or model.max_output_tokens:
             fields[service.limit_field] = limit
         if level := request.thinking_level:
-            fields |= service.thinking.get(level, {"reasoning_effort": "none" if level == "off" else level})
+            fields |= service.thinking.get(level) or present(reasoning_effort=openai_effort(model.name, level))
         if model.cache and model.name.startswith(service.cached_on_request):
             fields["cache_control"] = {"type": "ephemeral"}
         if request.output_schema:
             fields["response_format"] = {"type": "json_schema", "json_schema": openai_format(request.output_schema)}
         if request.tools:
-            functions = (
-                {"name": wire_name(tool.name), "description": tool.description, "parameters": tool.parameters}
-                for tool in request.tools
-            )
-            fields["tools"] = [{"type": "function", "function": function} for function in functions]
+            fields["tools"] = [{"type": "function", "function": declare(tool)} for tool in request.tools]
         return fields
 
     def user(self, parts: list[TextPart | MediaPart]) -> list[Json]:
@@ -110,13 +107,8 @@ class ChatWriter(Writer[OpenAIChat]):
 
     def results(self, results: list[Result]) -> list[Json]:
         self._after_tool = True
-        messages: list[Json] = []
-        shown: list[TextPart | MediaPart] = []
-        for result in results:
-            messages.append({"role": "tool", "tool_call_id": result.id, "content": result.text})
-            if result.media:  # a tool message holds only text
-                shown += TextPart(f"The result of the call {result.id} to {result.name} includes:"), *result.media
-        return messages + self.user(shown) if shown else messages
+        messages = [{"role": "tool", "tool_call_id": result.id, "content": result.text} for result in results]
+        return messages + self.user(shown) if (shown := shown_after(results)) else messages
 
     def reader(self) -> ChatReader:
         return ChatReader(self.model.id, self.tool_names)

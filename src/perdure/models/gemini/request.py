@@ -1,0 +1,108 @@
+"""The model, and its requests."""
+
+import re
+from urllib.parse import quote
+
+import msgspec
+
+from perdure.models.gemini.reply import GeminiReader
+from perdure.models.hosted import HostedModel
+from perdure.models.media import PDF, base64_of, type_of
+from perdure.models.presets import Service
+from perdure.models.reader import Json
+from perdure.models.schemas import gemini_schema
+from perdure.models.thinking import gemini_thinking
+from perdure.models.writer import Result, Writer, arguments_of, declare, present, shown_after
+from perdure.ports.model import ModelRequest
+from perdure.types.messages import MediaPart, OpaquePart, Part, ReasoningPart, TextPart, ToolCallPart
+
+_MEDIA = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif", PDF, "audio/*", "video/*")
+_SCHEMA = "parametersJsonSchema"
+_UNSIGNED = "skip_thought_signature_validator"  # what Google asks for on a call that this model did not make
+
+
+class Gemini(HostedModel):
+    """A model on Google's Gemini API."""
+
+    provider = "gemini"
+    service = Service(
+        "https://generativelanguage.googleapis.com",
+        ("GOOGLE_GEMINI_BASE_URL", "GEMINI_BASE_URL"),
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        media=_MEDIA,
+        media_urls=_MEDIA,
+        key_header="x-goog-api-key",
+    )
+    native_output_models = r"(models/)?gemini-[3-9]"
+
+    def route(self) -> tuple[str, dict[str, str]]:
+        resource = self.name if self.name.startswith(("models/", "tunedModels/")) else f"models/{self.name}"
+        return f"/v1beta/{quote(resource)}:streamGenerateContent?alt=sse", {}
+
+    def writer(self, request: ModelRequest, distrust: frozenset[str]) -> "GeminiWriter":
+        return GeminiWriter(self, request, distrust)
+
+
+class GeminiWriter(Writer[Gemini]):
+    history_field = "contents"
+
+    def settings(self, request: ModelRequest) -> Json:
+        model, schema = self.model, request.output_schema
+        functions = [declare(tool, _SCHEMA) for tool in request.tools]
+        for function in functions:
+            function[_SCHEMA] = gemini_schema(function[_SCHEMA])
+        return present(
+            generationConfig=present(
+                maxOutputTokens=request.max_output_tokens or model.max_output_tokens,
+                temperature=model.temperature,
+                topP=model.top_p,
+                stopSequences=model.stop,
+                thinkingConfig=gemini_thinking(model.name, request.thinking_level),
+                responseMimeType=schema and "application/json",
+                responseJsonSchema=schema and gemini_schema(schema),
+            ),
+            systemInstruction=request.instructions and {"parts": [{"text": request.instructions}]},
+            tools=functions and [{"functionDeclarations": functions}],
+        )
+
+    def user(self, parts: list[TextPart | MediaPart]) -> list[Json]:
+        return [{"role": "user", "parts": [_part(part) for part in parts] or [{"text": "(empty)"}]}]
+
+    def assistant(self, parts: list[Part]) -> list[Json]:
+        written: list[Json] = []
+        needs_signature = not re.search(r"gemini-[12]\.", self.model.name)
+        for part in parts:
+            if type(part) is TextPart and (part.text or part.native):
+                written.append({"text": part.text, **(part.native or {})})
+            elif type(part) is ReasoningPart and part.native:
+                written.append({"text": part.text, "thought": True, **part.native})
+            elif type(part) is ToolCallPart:
+                id, name = self.name_call(part)
+                signature = part.native or ({"thoughtSignature": _UNSIGNED} if needs_signature else {})
+                needs_signature = False  # only the first call of a batch has one
+                call = {"id": id, "name": name, "args": msgspec.Raw(arguments_of(part))}
+                written.append({"functionCall": call, **signature})
+            elif type(part) is OpaquePart:
+                written.append(part.native)
+        return [{"role": "model", "parts": written}] if written else []
+
+    def results(self, results: list[Result]) -> list[Json]:
+        parts = [
+            {"functionResponse": {"id": id, "name": name, "response": {"error" if is_error else "output": text}}}
+            for id, name, text, is_error, _ in results
+        ]
+        # Media go in a message of their own, which models of every generation take.
+        shown = shown_after(results)
+        return [{"role": "user", "parts": parts}, *(self.user(shown) if shown else ())]
+
+    def reader(self) -> GeminiReader:
+        return GeminiReader(self.model.id, self.tool_names)
+
+
+def _part(part: TextPart | MediaPart) -> Json:
+    if isinstance(part, TextPart):
+        return {"text": part.text}
+    kind = type_of(part)
+    if part.url:
+        return {"fileData": present(fileUri=part.url, mimeType=None if "*" in kind else kind)}
+    return {"inlineData": {"mimeType": kind, "data": base64_of(part)}}

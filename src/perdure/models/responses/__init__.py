@@ -1,0 +1,1 @@
+"""OpenAI's Responses protocol, used without storage on the server."""
