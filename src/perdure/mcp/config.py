@@ -1,0 +1,142 @@
+"""Reading the `mcpServers` file that desktop apps and editors share."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from perdure.mcp.client import MCPServer
+from perdure.mcp.sdk import require_sdk
+from perdure.types.errors import ConfigError
+from perdure.types.media import decode_text
+
+MAX_FILE_BYTES = 16 << 20
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])")
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]+?)(?::-([^{}]*))?\}")
+_URL_KEYS = ("url", "serverUrl", "httpUrl")
+_TRANSPORTS = {"", "stdio", "local", "remote", "http", "streamablehttp", "sse"}
+
+
+def load_servers(path: str | os.PathLike[str]) -> list[MCPServer]:
+    """The enabled servers of a JSON file, none of them started yet."""
+    require_sdk()
+    file = Path(path).expanduser()
+    folder = file.absolute().parent
+    project = folder.parent if folder.name in (".vscode", ".cursor") else folder
+    variables = {**os.environ, "workspaceFolder": str(project), "userHome": os.path.expanduser("~")}
+    servers = []
+    for name, entry in _entries(file).items():
+        try:
+            if not isinstance(entry, dict):
+                raise ConfigError('it must be an object with a "command" or a "url".')
+            if entry.get("disabled") not in (True, "true") and entry.get("enabled") not in (False, "false"):
+                servers.append(_Entry(entry, variables).server(name, project))
+        except ValueError as error:
+            raise ConfigError(f"{file}: server {name!r}: {error}") from None
+    return servers
+
+
+def _entries(file: Path) -> dict[str, Any]:
+    document = _parse(file)
+    if isinstance(document, dict):
+        section = document["mcp"] if isinstance(document.get("mcp"), dict) else document
+        for entries in (document.get("mcpServers"), section.get("servers"), section.get("mcp_servers")):
+            if isinstance(entries, dict):
+                return entries
+        if any(isinstance(entry, dict) and entry.keys() & {"command", *_URL_KEYS} for entry in section.values()):
+            return dict(section)
+    raise ConfigError(f'{file} names no MCP servers. Expected {{"mcpServers": {{"NAME": {{"command": "..."}}}}}}')
+
+
+def _parse(file: Path) -> Any:
+    try:
+        with file.open("rb") as opened:
+            data = opened.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the MCP file {file}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES or (text := decode_text(data)) is None:
+        raise ConfigError(f"{file} is not a JSON text file of at most {MAX_FILE_BYTES >> 20} MB.")
+    # Comments and trailing commas become spaces, so that an error's line and column stay true.
+    text = re.sub(r"\r\n?", "\n", text)
+    for extra in (_COMMENT, _TRAILING_COMMA):
+        text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
+    try:
+        return json.loads(text, parse_int=str, parse_float=str)  # a number in args or env is passed as it was written
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{file}, line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise ConfigError(f"{file} is nested too deeply to be a list of MCP servers.") from None
+
+
+class _Entry:
+    """One server's settings. Keys that belong to other programs are ignored."""
+
+    def __init__(self, entry: dict[str, Any], variables: dict[str, str]) -> None:
+        self._entry = {key: value for key, value in entry.items() if value is not None}
+        self._variables = variables
+
+    def server(self, name: str, project: Path) -> MCPServer:
+        entry = self._entry
+        written = entry.get("type") or entry.get("transport") or entry.get("transportType") or ""
+        if (kind := re.sub(r"[-_ ]", "", str(written).lower())) not in _TRANSPORTS:
+            raise ConfigError(f"the type {written!r} is not one of stdio, http and sse.")
+        if "envFile" in entry:
+            raise ConfigError('"envFile" is not read. Export its variables, and name them in "env" as "${NAME}".')
+        options: dict[str, Any] = {
+            "name": name,
+            "prefix": self._text(entry.get("prefix", ""), "prefix"),
+            "include": self._which("includeTools", True),
+            "exclude": self._which("excludeTools", self._which("disabledTools", False)),
+            "repeatable": self._which("repeatable", False),
+            "approval": self._which("approval", False),
+        }
+        url = next((self._text(entry[key], key).strip() for key in _URL_KEYS if entry.get(key)), None)
+        if entry.get("command") and (not url or kind in ("", "stdio", "local")):
+            cwd = project / os.path.expanduser(self._text(entry["cwd"], "cwd")) if entry.get("cwd") else None
+            env = self._mapping("environment") | self._mapping("env")
+            return MCPServer(*self._words("command", cwd), *self._words("args", cwd), env=env, cwd=cwd, **options)
+        if not url:
+            raise ConfigError('it has neither a "command" nor a "url".')
+        sse = kind == "sse" or (kind in ("", "remote") and urlsplit(url).path.rstrip("/").endswith("/sse"))
+        return MCPServer(url=url, headers=self._mapping("headers"), transport="sse" if sse else "http", **options)
+
+    def _text(self, value: Any, key: str) -> str:
+        def expand(match: re.Match[str]) -> str:
+            if match[2] is not None:
+                return self._variables.get(match[1]) or match[2]
+            if match[1] not in self._variables:
+                raise ConfigError(f'"{key}" uses {match[0]}, which is not set in the environment.')
+            return self._variables[match[1]]
+
+        if isinstance(value, bool):
+            return json.dumps(value)
+        if not isinstance(value, str):
+            raise ConfigError(f'"{key}" must hold text.')
+        return _VARIABLE.sub(expand, value)
+
+    def _words(self, key: str, cwd: Path | None) -> list[str]:
+        value = self._entry.get(key, [])
+        if isinstance(value, str):  # a whole command line, unless it is one program with a space in its path
+            whole = os.path.expanduser(self._text(value, key).strip())
+            is_program = key == "command" and (shutil.which(whole) or os.path.isfile(os.path.join(cwd or "", whole)))
+            value = [value.strip()] if is_program or os.name != "posix" else shlex.split(value)
+        if not isinstance(value, list):
+            raise ConfigError(f'"{key}" must be a list of strings.')
+        return [os.path.expanduser(self._text(word, key)) for word in value]
+
+    def _mapping(self, key: str) -> dict[str, str]:
+        if not isinstance(mapping := self._entry.get(key) or {}, dict):
+            raise ConfigError(f'"{key}" must be an object, such as {{"NAME": "value"}}.')
+        return {name: self._text(value, f"{key}.{name}") for name, value in mapping.items() if value is not None}
+
+    def _which(self, key: str, default: bool | list[str]) -> bool | list[str]:
+        value = self._entry.get(key, default)
+        if isinstance(value, bool) or (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+            return value
+        raise ConfigError(f'"{key}" must be true, false or a list of tool names.')
