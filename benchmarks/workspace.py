@@ -1,4 +1,4 @@
-"""Times the finding tools on 100,000 files, beside git. Run it as `python -m tests.workspace.measure`."""
+"""Times the finding tools on 100,000 files, beside git. Run it as `python benchmarks/workspace.py`."""
 
 import subprocess
 import tempfile

@@ -13,7 +13,7 @@ from aiohttp import web
 from perdure.context import AgentContext
 from perdure.mcp import MCPServer
 from perdure.types.errors import ConfigError, ToolError, UnknownOutcomeError
-from tests.mcp_support.conftest import PEER, call, tools_of
+from tests.mcp.conftest import PEER, call, tools_of
 from tests.workspace.processes import eventually, long_sleep, running
 
 

@@ -4,7 +4,7 @@ import subprocess
 from perdure.mcp import MCPServer, load_servers
 from perdure.outputs import ErrorOutputModel, MediaOutputModel, TextOutputModel
 from perdure.types.messages import MediaPart
-from tests.mcp_support.conftest import call, reference, tools_of
+from tests.mcp.conftest import call, reference, tools_of
 from tests.support.needs import program
 
 
