@@ -29,6 +29,7 @@ _OVERFLOW = (
     r"|exceeded model token limit|request_too_large"
 )
 _FILTERED = r"content_filter|content_policy_violation|content management policy|flagged (as|for|by)|invalid_prompt"
+_MISSPOKE = r"tool_use_failed|json_validate_failed|output_parse_failed"  # the model's slip, blamed on the request
 _WINDOW = (
     r"n_ctx\W{1,4}(\d+)|> ([\d,]+) maximum|with ([\d,]+) maximum context|tokens allowed \(?([\d,]+)"
     r"|context limit: \d+ \+ \d+ > (\d+)"
@@ -45,8 +46,11 @@ _REMEDIES: dict[ModelErrorKind, str] = {
 
 def classify(body: object, status: int | None = None, headers: Mapping[str, str] | None = None) -> ModelError:
     """The error for a failed response, or for an error object inside a successful one. `body` is bytes or JSON."""
-    error = _innermost(_parse(body) if isinstance(body, bytes) else body)
-    evidence = json.dumps(error, ensure_ascii=False)[:20_000].lower()
+    try:
+        error = _innermost(_parse(body) if isinstance(body, bytes) else body)
+        evidence = json.dumps(error, ensure_ascii=False)[:20_000].lower()
+    except RecursionError:
+        error, evidence = {}, ""
     status = status or _status_within(error)
     wait = _wait_in_headers(headers or {})
     if wait is None and (hint := re.search(_WAIT, evidence)):
@@ -71,6 +75,8 @@ def _kind(status: int | None, evidence: str, wait: float | None) -> ModelErrorKi
         # Gemini words its limits by the minute as a spent quota; only the quota's id, or a wait, tells them apart.
         spent = re.search(_QUOTA, evidence) and (wait is None or "insufficient_quota" in evidence)
         return "quota" if spent or "perday" in evidence else "rate_limit"
+    if re.search(_MISSPOKE, evidence):  # first, since it quotes what the model wrote
+        return "protocol"
     if status == 402 or re.search(_QUOTA, evidence):
         return "quota"
     if status == 413 or re.search(_OVERFLOW, evidence):
@@ -90,7 +96,7 @@ def _parse(body: bytes) -> object:
     text = body.decode("utf-8-sig", "replace").strip()
     try:
         return json.loads(text.removeprefix("data:"))
-    except (ValueError, RecursionError):
+    except ValueError:
         return re.sub(r"<[^<>]*>", " ", text)  # a gateway's HTML page
 
 

@@ -19,7 +19,7 @@ from perdure.models.presets import Service
 from perdure.models.reader import Reader
 from perdure.models.sse import Framer
 from perdure.models.throttle import Throttle
-from perdure.models.writer import Writer, encode
+from perdure.models.writer import REFUSALS, Writer, encode
 from perdure.ports.model import Model, ModelEvent, ModelRequest, model_id
 from perdure.types.deltas import ModelRetry
 from perdure.types.errors import ConfigError, ModelError
@@ -38,12 +38,6 @@ _MAX_MESSAGE_CHARS = 1000
 _MAX_REQUEUES = 10
 _AFTER_STOP = 5.0  # seconds to wait for the usage that follows a whole reply
 _AFTER_CLOSE = 0.25  # and for the end of the body, without which the connection cannot be used again
-
-# Signs that a provider will not take back something in the history, which would otherwise fail every later request.
-_DISTRUST = {
-    "native": r"signature|encrypted.content|thinking.{0,30}block|of type 'reasoning'|reasoning_(content|details)",
-    "media": r"image|audio|\bpdf\b|\bfile\b|file_(data|url)|media.type|mime|multi-?modal|vision|(fetch|download).*url",
-}
 
 
 class Options(TypedDict, total=False):
@@ -189,9 +183,9 @@ class HostedModel(Model):
         return body, writer.reader()
 
     def _send_less(self, request: ModelRequest, complaint: str) -> bool:
-        """Leave out the part of the history that the provider complains of, if there is such a part."""
+        """Leave out the part of the request that the provider complains of, if there is such a part."""
         writer: Writer[Any] | None = request.memo.get(self)
-        for suspect, signs in _DISTRUST.items():
+        for suspect, signs in REFUSALS.items():
             if writer and suspect not in writer.distrust and re.search(signs, complaint.removeprefix(self.id), re.I):
                 plainer = self.writer(request, writer.distrust | {suspect})
                 if plainer.write(request) != writer.body():

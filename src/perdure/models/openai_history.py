@@ -14,7 +14,7 @@ from perdure.types.errors import DecodeError
 from perdure.types.messages import MediaPart, Message, Part, ReasoningPart, TextPart, ToolCallPart, ToolResultPart
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_JSON_NAMES = {str: "a string", dict: "an object", list: "a list"}
+_JSON_NAMES: dict[type, str] = {str: "a string", dict: "an object", list: "a list"}
 
 
 def from_openai(messages: Sequence[Json]) -> tuple[str | None, list[Message]]:

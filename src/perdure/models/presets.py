@@ -23,12 +23,12 @@ class Service:
 class ChatService(Service):
     """A server of OpenAI's Chat Completions protocol."""
 
-    limit_field: str = "max_tokens"
+    new_limit_models: str = r"(?!)"  # a pattern for those that take max_completion_tokens, and not max_tokens
     # The body fields for a thinking level. A level that is not listed is sent as `reasoning_effort`.
     thinking: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     asks_for_usage: bool = True
     call_id: str = r"[!-~]{1,40}"
-    needs_reasoning: bool = False  # beside every call, even one that another model made
+    needs_reasoning: bool = False  # in every message of a tool loop, even one that another model wrote
     user_may_follow_tool: bool = True
     cached_on_request: tuple[str, ...] = ()  # prefixes of the models that cache only when asked to
 
@@ -44,7 +44,7 @@ PRESETS: dict[str, ChatService] = {
         ("OPENAI_BASE_URL",),
         ("OPENAI_API_KEY",),
         media=_OPENAI_MEDIA,
-        limit_field="max_completion_tokens",
+        new_limit_models=r"(ft:|openai/)?((chat)?gpt-(?!oss)|o\d|chat-|codex)",
     ),
     "azure": ChatService(
         "",
@@ -53,7 +53,7 @@ PRESETS: dict[str, ChatService] = {
         media=_OPENAI_MEDIA,
         key_header="api-key",
         default_path="/openai/v1",
-        limit_field="max_completion_tokens",
+        new_limit_models="",
     ),
     "deepseek": ChatService(
         "https://api.deepseek.com",
@@ -61,8 +61,7 @@ PRESETS: dict[str, ChatService] = {
         ("DEEPSEEK_API_KEY",),
         media=(),
         media_urls=(),
-        thinking={level: {"thinking": {"type": "enabled"}} for level in _LEVELS}
-        | {"off": {"thinking": {"type": "disabled"}}},
+        thinking={"off": {"thinking": {"type": "disabled"}}, **_NO_MINIMAL},
         needs_reasoning=True,
     ),
     "groq": ChatService(
@@ -70,7 +69,7 @@ PRESETS: dict[str, ChatService] = {
         ("GROQ_BASE_URL",),
         ("GROQ_API_KEY",),
         default_path="/openai/v1",
-        limit_field="max_completion_tokens",
+        new_limit_models="",
         thinking=_NO_MINIMAL,
     ),
     "llama.cpp": ChatService(

@@ -101,6 +101,8 @@ class Reader(ABC):
         self.progress += 1
 
     def emit(self, kind: type[TextDelta | ReasoningDelta], text: str) -> None:
+        if type(text) is not str:
+            raise TypeError(f"expected text, got {type(text).__name__}")
         self.progress += len(text)
         if self._mended or "\0" in text:
             # A server that counts in UTF-16 may end a chunk in the middle of a character.

@@ -32,6 +32,8 @@ def claude_thinking(name: str, level: ThinkingLevel | None, limit: int) -> tuple
     if re.search(_CLAUDE_ADAPTIVE, name):
         if level == "off" and re.search(_CLAUDE_CAN_STOP, name):
             return {"type": "disabled"}, None
+        if level == "off" and "claude-sonnet-5-5" in name:
+            return {"type": "between_tools"}, None
         return {"type": "adaptive", "display": "summarized"}, "low" if level in ("off", "minimal") else level
     if level == "off" or limit <= _LEAST_CLAUDE_BUDGET:
         return {"type": "disabled"}, None

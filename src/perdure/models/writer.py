@@ -25,6 +25,14 @@ encode = msgspec.json.Encoder().encode
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _TOOL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,63}")  # what every protocol allows
 
+# What a request can do without, and the signs that a provider refuses it, as it would in every later request too.
+REFUSALS = {
+    "native": r"signature|encrypted.content|thinking.{0,30}block|'reasoning'|reasoning_(content|details)",
+    "schema": r"response_format|(config|text)\.format|json_?schema|grammar|schemas? .{0,12}too (complex|many)",
+    "usage": r"stream_options|include_usage",
+    "media": r"image|audio|\bpdf\b|\bfile\b|file_(data|url)|media.type|mime|multi-?modal|vision|(fetch|download).*url",
+}
+
 
 class Result(NamedTuple):
     """A tool's result, with the id and the name that its call has on the wire."""
@@ -44,13 +52,16 @@ class Writer(ABC, Generic[M]):
 
     def __init__(self, model: M, request: ModelRequest, distrust: frozenset[str] = frozenset()) -> None:
         self.model = model
-        self.distrust = distrust  # "media" or "native": what the provider has refused to take back
+        self.distrust = distrust  # which of `REFUSALS` the provider has made
         self.tool_names = {wire_name(tool.name): tool.name for tool in request.tools}
         self.history = bytearray()
         self._settings = _settings(request)
         self._written: list[Message] = []
         self._calls: dict[str, tuple[str, str]] = {}
         self._used_ids: set[str] = set()
+        if "schema" in distrust:
+            request = with_schema_in_words(request)
+        self.instructions = request.instructions
         self.fields: Json = clean_json(merge(self.settings(request), model.extra_body))
         self.opening = self.open_with(self.fields)
 
@@ -147,6 +158,16 @@ class Writer(ABC, Generic[M]):
             id, name = self._calls.get(part.tool_call_id) or (part.tool_call_id, "unknown")
             results.append(Result(id, name, text, part.is_error, media))
         return results
+
+
+def with_schema_in_words(request: ModelRequest) -> ModelRequest:
+    """For a schema that the provider cannot enforce. The answer is checked on our side in any case."""
+    if not request.output_schema:
+        return request
+    demand = f"Give your final answer as JSON alone, matching this schema: {encode(request.output_schema).decode()}"
+    return msgspec.structs.replace(
+        request, instructions=f"{request.instructions}\n\n{demand}".lstrip(), output_schema=None
+    )
 
 
 def declare(tool: ToolSpec, schema_field: str = "parameters") -> Json:

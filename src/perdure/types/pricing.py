@@ -46,9 +46,12 @@ def _price(usage: Usage) -> float | None:
     )
     provider, model = row
     try:
-        return float(model.calc_price(counts, provider).total_price)
+        price = model.calc_price(counts, provider)
     except ValueError:
         return None
+    # A model that is charged by the page or the minute is not free for having no price per token.
+    is_free = price.model_price == genai_prices.types.ModelPrice()
+    return float(price.total_price) if price.total_price or is_free else None
 
 
 @lru_cache(maxsize=256)
@@ -56,6 +59,7 @@ def _look_up(model_id: str) -> tuple[Provider, ModelInfo] | None:
     from genai_prices.data_snapshot import get_snapshot
 
     provider, _, name = model_id.partition(":")
+    name = name.removeprefix("models/")
     try:
         return get_snapshot().find_provider_model(name, None, _TABLE_NAMES.get(provider, provider), None)
     except LookupError:

@@ -109,7 +109,8 @@ class AnthropicReader(Reader):
             block.fields["signature"] = (block.fields.get("signature") or "") + delta.signature
             self.progress += 1
         elif block and delta.citation:
-            block.fields["citations"] = [*(block.fields.get("citations") or ()), delta.citation]
+            block.fields["citations"] = block.fields.get("citations") or []
+            block.fields["citations"].append(delta.citation)
             self.progress += 1
 
     def _count(self, usage: object) -> None:

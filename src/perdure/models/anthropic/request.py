@@ -13,7 +13,7 @@ from perdure.models.presets import Service
 from perdure.models.reader import Json
 from perdure.models.schemas import anthropic_output
 from perdure.models.thinking import claude_thinking
-from perdure.models.writer import Result, Writer, arguments_of, declare, encode, present
+from perdure.models.writer import Result, Writer, arguments_of, declare, encode, present, with_schema_in_words
 from perdure.ports.model import ModelRequest
 from perdure.types.messages import MediaPart, OpaquePart, Part, ReasoningPart, TextPart, ToolCallPart
 
@@ -73,8 +73,7 @@ class AnthropicWriter(Writer[Anthropic]):
         if request.output_schema and (schema := anthropic_output(request.output_schema)):
             output_format = {"type": "json_schema", "schema": schema}
         elif request.output_schema:
-            schema_text = encode(request.output_schema).decode()
-            instructions += f"\n\nGive your final answer as JSON alone, matching this schema: {schema_text}"
+            instructions = with_schema_in_words(request).instructions
         system: list[Json] = [{"type": "text", "text": instructions}] if instructions.strip() else []
         tools = [declare(tool, "input_schema") for tool in request.tools]
         if model.cache and (fixed := system or tools):

@@ -15,6 +15,7 @@ from perdure.types.text import clean_json
 
 _CUT_SHORT = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
 _FILTERED = ("content_filter", "refusal", "safety", "sensitive")
+_NOT_YET = (None, "", "null")
 _FAILED = ("error", "abort", "network_error", "insufficient_system_resource")
 
 
@@ -64,16 +65,32 @@ class Call(Struct):
     name: str
     pieces: list[str]
     native: Json | None = None
-    may_be_echo: bool = False
+    repeats: "Call | None" = None  # the call before it, if nothing but its arguments can tell the two apart
 
     def is_whole(self) -> bool:
-        if not self.pieces or not self.pieces[-1].rstrip().endswith("}"):
+        return bool(self.pieces) and self.pieces[-1].rstrip().endswith("}") and _parses("".join(self.pieces))
+
+    def is_echo(self) -> bool:
+        """Some servers close a call by sending its name again, or all of it. It must not run twice."""
+        if self.repeats is None:
             return False
-        try:
-            parse_leniently("".join(self.pieces))
-        except ValueError:
-            return False
-        return True
+        return not self.pieces or (bool(self.id) and self.arguments() == self.repeats.arguments())
+
+    def arguments(self) -> str:
+        joined = "".join(self.pieces)
+        if len(self.pieces) > 1 and (last := self.pieces[-1]).startswith(self.pieces[0]) and not _parses(joined):
+            # Each piece held all that came before it, or else the last one did.
+            restated = joined == last * 2 or all(map(last.startswith, self.pieces))
+            return last if restated else joined
+        return joined
+
+
+def _parses(text: str) -> bool:
+    try:
+        parse_leniently(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 class ChatReader(Reader):
@@ -89,6 +106,7 @@ class ChatReader(Reader):
         self._refusal: list[str] = []
         self._calls: list[Call] = []
         self._latest: dict[object, Call] = {}  # by index, and by index and id
+        self._promised_calls = False
         self._usage: Any = None
         self._totalled_at = -1  # the progress when a chunk held nothing but usage
 
@@ -99,9 +117,9 @@ class ChatReader(Reader):
             for choice in chunk.choices:
                 if choice.index and len(chunk.choices) > 1:
                     continue
-                if delta := choice.delta or (None if self.progress else choice.message):
-                    self._read_delta(delta)
-                if choice.finish_reason or choice.error or (choice.message and not choice.delta):
+                if choice.delta:
+                    self._read_delta(choice.delta)
+                if choice.finish_reason not in _NOT_YET or choice.error or (choice.message and not choice.delta):
                     self._finish(choice)
         elif chunk.usage:
             self._totalled_at = self.progress
@@ -146,8 +164,10 @@ class ChatReader(Reader):
             if block.get("type") == "text":
                 self._read_delta(Delta(block.get("text")))
             elif block.get("type") == "thinking":
-                thought = block.get("thinking") or ""
-                self._think(thought if type(thought) is str else "".join(p.get("text", "") for p in thought), "content")
+                thought = block.get("thinking")
+                if isinstance(thought, list):
+                    thought = "".join(piece.get("text", "") for piece in thought)
+                self._think(thought, "content")
             else:
                 self._unknown.append(block)
                 self.progress += 1
@@ -175,7 +195,7 @@ class ChatReader(Reader):
             call = self._calls[-1]  # an index on some of its fragments only
         if call is None or (name and call.name and self._starts_another(call, id, name, piece)):
             echo = call is not None and not position and name == call.name and (not id or id == call.id)
-            call = Call(index, id, name, [], may_be_echo=echo)
+            call = Call(index, id, name, [], repeats=call if echo else None)
             self._calls.append(call)
             self.progress += 1
         elif name != call.name:
@@ -202,15 +222,20 @@ class ChatReader(Reader):
         reason = (choice.finish_reason or "").lower()
         if choice.error:
             raise classify(choice.error)
+        if choice.message and not self.progress:  # a whole reply, and not a summary of what was streamed
+            self._read_delta(choice.message)
         if reason in _FAILED:
             raise ModelError(f"the server gave up on the reply ({reason})", "server")
         if reason in _FILTERED:
             raise refusal("".join(self._refusal) or f"a content filter stopped it ({reason})")
+        self._promised_calls = reason == "tool_calls"
         self.finish(StopReason.LENGTH if reason in _CUT_SHORT else StopReason.STOP)
 
     def parts(self) -> list[Part]:
         if self._refusal:
             raise refusal("".join(self._refusal))
+        if self._promised_calls and not (self._calls or self._text):
+            raise ModelError("the reply ended in tool calls that it did not contain", "protocol")
         parts: list[Part] = []
         if self._reasoning or self._details:
             native = {"details": clean_json(self._details)} if self._details else {"field": self._reasoning_field}
@@ -220,8 +245,8 @@ class ChatReader(Reader):
         if self._text:
             parts.append(TextPart("".join(self._text)))
         for call in self._calls:
-            if call.pieces or not call.may_be_echo:
-                parts.append(self.call(call.id, call.name, "".join(call.pieces), call.native))
+            if not call.is_echo():
+                parts.append(self.call(call.id, call.name, call.arguments(), call.native))
         return parts
 
     def usage(self) -> Usage:

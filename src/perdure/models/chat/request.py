@@ -47,18 +47,18 @@ class ChatWriter(Writer[OpenAIChat]):
         super().__init__(model, request, distrust)
         self.call_id = re.compile(model.service.call_id)
         self._after_tool = False
-        if request.instructions:
-            self.add([{"role": "system", "content": clean(request.instructions)}])
+        if self.instructions:
+            self.add([{"role": "system", "content": clean(self.instructions)}])
 
     def settings(self, request: ModelRequest) -> Json:
         model, service = self.model, self.model.service
         fields = present(model=model.name, stream=True, temperature=model.temperature, top_p=model.top_p)
         if model.stop:
             fields["stop"] = model.stop
-        if service.asks_for_usage:
+        if service.asks_for_usage and "usage" not in self.distrust:
             fields["stream_options"] = {"include_usage": True}
         if limit := request.max_output_tokens or model.max_output_tokens:
-            fields[service.limit_field] = limit
+            fields["max_completion_tokens" if re.match(service.new_limit_models, model.name) else "max_tokens"] = limit
         if level := request.thinking_level:
             fields |= service.thinking.get(level) or present(reasoning_effort=openai_effort(model.name, level))
         if model.cache and model.name.startswith(service.cached_on_request):
@@ -101,8 +101,8 @@ class ChatWriter(Writer[OpenAIChat]):
             message["content"] = text or (None if calls else "")
         if calls:
             message["tool_calls"] = calls
-            if self.model.service.needs_reasoning:
-                message.setdefault("reasoning_content", "")
+        if self.model.service.needs_reasoning and self.tool_names:
+            message.setdefault("reasoning_content", "")
         return [message]
 
     def results(self, results: list[Result]) -> list[Json]:

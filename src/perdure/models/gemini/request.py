@@ -1,6 +1,5 @@
 """The model, and its requests."""
 
-import re
 from urllib.parse import quote
 
 import msgspec
@@ -18,7 +17,7 @@ from perdure.types.messages import MediaPart, OpaquePart, Part, ReasoningPart, T
 
 _MEDIA = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif", PDF, "audio/*", "video/*")
 _SCHEMA = "parametersJsonSchema"
-_UNSIGNED = "skip_thought_signature_validator"  # what Google asks for on a call that this model did not make
+_UNSIGNED = "skip_thought_signature_validator"  # what Google asks for on a call that this model did not sign
 
 
 class Gemini(HostedModel):
@@ -70,7 +69,7 @@ class GeminiWriter(Writer[Gemini]):
 
     def assistant(self, parts: list[Part]) -> list[Json]:
         written: list[Json] = []
-        needs_signature = not re.search(r"gemini-[12]\.", self.model.name)
+        needs_signature = True
         for part in parts:
             if type(part) is TextPart and (part.text or part.native):
                 written.append({"text": part.text, **(part.native or {})})
