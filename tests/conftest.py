@@ -1,7 +1,10 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support.chat_server import ChatServer
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -23,3 +26,14 @@ for name in list(os.environ):
 @pytest.fixture(autouse=True)
 def private_data_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+
+
+@pytest.fixture
+def serve():
+    """`serve(reply, …)` or `serve(function)` starts a `ChatServer` that lasts until the end of the test."""
+    with ExitStack() as servers:
+
+        def start(*script, **options):
+            return servers.enter_context(ChatServer(script[0] if script and callable(script[0]) else script, **options))
+
+        yield start

@@ -1,1 +1,107 @@
-"""A runtime for LLM agents that do real work."""
+"""A runtime for LLM agents that do real work: journaled, stoppable, resumable."""
+
+import logging
+
+from perdure.agent import Agent
+from perdure.context import AgentContext
+from perdure.hooks import Allow, Ask, Deny, Hooks, Rewrite, ToolCall
+from perdure.journal.entries import PendingCall
+from perdure.ports.store import SessionInfo
+from perdure.rich_context import RichAgentContext
+from perdure.run import Run
+from perdure.runtime import Runtime
+from perdure.session import Session
+from perdure.tools.base import Tool, Toolset
+from perdure.tools.function import tool
+from perdure.types.conversation import ConversationState, Projection, TokenSource, ToolResult
+from perdure.types.errors import (
+    AgentError,
+    ConfigError,
+    DecodeError,
+    LimitError,
+    ModelError,
+    NotFoundError,
+    RunError,
+    SessionError,
+    StoreError,
+    ToolError,
+    UnknownOutcomeError,
+)
+from perdure.types.event import AgentEvent
+from perdure.types.input import AgentInput
+from perdure.types.lifecycle import AgentState
+from perdure.types.messages import (
+    MediaPart,
+    Message,
+    OpaquePart,
+    ReasoningPart,
+    StopReason,
+    TextPart,
+    ToolCallPart,
+    ToolResultPart,
+)
+from perdure.types.output import AgentOutput, OutputContent
+from perdure.types.runtime_state import RuntimeState, Snapshot
+from perdure.types.settings import AgentConfig, Compaction, ContextConfig, Limits, ThinkingLevel
+from perdure.types.trace import ReasoningStep, ReasoningStepType, TokenUsage, ToolUsage
+
+__all__ = [
+    "Agent",
+    "AgentConfig",
+    "AgentContext",
+    "AgentError",
+    "AgentEvent",
+    "AgentInput",
+    "AgentOutput",
+    "AgentState",
+    "Allow",
+    "Ask",
+    "Compaction",
+    "ConfigError",
+    "ContextConfig",
+    "ConversationState",
+    "DecodeError",
+    "Deny",
+    "Hooks",
+    "LimitError",
+    "Limits",
+    "MediaPart",
+    "Message",
+    "ModelError",
+    "NotFoundError",
+    "OpaquePart",
+    "OutputContent",
+    "PendingCall",
+    "Projection",
+    "ReasoningPart",
+    "ReasoningStep",
+    "ReasoningStepType",
+    "Rewrite",
+    "RichAgentContext",
+    "Run",
+    "RunError",
+    "Runtime",
+    "RuntimeState",
+    "Session",
+    "SessionError",
+    "SessionInfo",
+    "Snapshot",
+    "StopReason",
+    "StoreError",
+    "TextPart",
+    "ThinkingLevel",
+    "TokenSource",
+    "TokenUsage",
+    "Tool",
+    "ToolCall",
+    "ToolCallPart",
+    "ToolError",
+    "ToolResult",
+    "ToolResultPart",
+    "ToolUsage",
+    "Toolset",
+    "UnknownOutcomeError",
+    "tool",
+]
+
+logging.getLogger("perdure").addHandler(logging.NullHandler())

@@ -6,7 +6,7 @@ import asyncio
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -75,16 +75,28 @@ class Subscription:
         return self
 
     async def __anext__(self) -> AgentEvent:
+        if self._events or await self._arrival():
+            return self._events.popleft()
+        raise StopAsyncIteration
+
+    async def take_all(self) -> Iterable[AgentEvent]:
+        """What is buffered, once there is any; nothing when closed and drained. Cheaper than one event at a time."""
+        await self._arrival()
+        with self._bus.lock:
+            events, self._events = self._events, deque()
+        return events
+
+    async def _arrival(self) -> bool:
         while not self._events:
             with self._bus.lock:
                 if self._events:
                     break
                 if self._closed:
-                    raise StopAsyncIteration
+                    return False
                 self._waiters = [waiter for waiter in self._waiters if not waiter.done()]
                 self._waiters.append(waiter := asyncio.get_running_loop().create_future())
             await waiter
-        return self._events.popleft()
+        return True
 
 
 class EventBus:

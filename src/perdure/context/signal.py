@@ -9,14 +9,30 @@ from perdure.context.bus import wake
 
 
 class Signal:
-    __slots__ = ("_callbacks", "_lock", "is_set")
+    """One with a `source` follows it until `detach`, and can also be set alone, to stop just a part of the work."""
 
-    def __init__(self) -> None:
+    __slots__ = ("_callbacks", "_lock", "_source", "is_set")
+
+    def __init__(self, source: "Signal | None" = None) -> None:
         self.is_set = False
         self._lock = threading.Lock()
         self._callbacks: dict[Callable[[], None], None] = {}
+        self._source = source
+        if source is not None:
+            source.listen(self.set_alone)
+
+    def detach(self) -> None:
+        source, self._source = self._source, None
+        if source is not None:
+            source.forget(self.set_alone)
 
     def set(self) -> None:
+        if (source := self._source) is None:
+            self.set_alone()
+        else:
+            source.set()
+
+    def set_alone(self) -> None:
         with self._lock:
             self.is_set = True
             callbacks = list(self._callbacks)

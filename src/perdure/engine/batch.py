@@ -58,8 +58,7 @@ class _Flight:
         self._ctx = execution.ctx._derive(idempotency_key=cleared.call.part.id)
         loop = asyncio.get_running_loop()
         if (timeout := cleared.tool.timeout) is not None:  # a signal of its own, so that only this call is told
-            self._ctx._signal = Signal()
-            execution.ctx._signal.listen(self._ctx._signal.set)
+            self._ctx._signal = Signal(execution.ctx._signal)
             self._timer = loop.call_later(timeout, self._time_out)
         self.task = loop.create_task(self._run())
 
@@ -97,7 +96,7 @@ class _Flight:
 
     def _time_out(self) -> None:
         self.timed_out = True
-        self._ctx.trigger_interrupt()
+        self._ctx._signal.set_alone()
         self.task.cancel()
         self._landed(self)
 
@@ -107,7 +106,8 @@ class _Flight:
 
     def result(self, why_none: str) -> ToolFinished | Unfinished:
         self._stop_timer()
-        self._execution.ctx._signal.forget(self._ctx._signal.set)
+        if self._timer is not None:
+            self._ctx._signal.detach()
         if self.timed_out:
             result = without_result(self.cleared.call, f"it timed out after {self.cleared.tool.timeout:g} s")
         elif not self.task.done() or self.task.cancelled():

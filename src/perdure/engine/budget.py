@@ -63,7 +63,9 @@ def priced(execution: Execution, usage: Usage) -> Usage:
     from perdure.types.pricing import cost_of
 
     if (cost := cost_of([usage])) is None:
-        raise ConfigError(f"max_cost cannot be kept, since the cost of a call to {usage.model} is unknown. Use max_tokens.")
+        raise ConfigError(
+            f"max_cost cannot be kept, since the cost of a call to {usage.model} is unknown. Use max_tokens."
+        )
     return replace(usage, cost=cost)
 
 

@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from perdure.context import AgentContext
-from perdure.context.signal import Signal
 from perdure.engine import inbox
 from perdure.engine.definition import Binding
 from perdure.engine.execution import Execution
@@ -40,7 +39,10 @@ class Driver:
         self.workbench = Workbench()
         self.binding: Binding | None = None  # for a run that nobody here has asked for by name
         self.owns_context = True
-        self.parent: Execution | None = None
+        self.parent: Execution | None = None  # of a sub-agent
+        self.caller: Driver | None = None  # of a step
+        self.steps: set[Driver] = set()  # under way in this process
+        self.decided: set[str] = set()  # calls with a decision that may still be in the inbox
         self.execution: Execution | None = None
         self.runs: dict[str, RunTicket] = {}
         self.errands: list[Ticket] = []
@@ -52,7 +54,7 @@ class Driver:
 
     def adopt(self, context: AgentContext[Any], send: Callable[..., None] | None = None) -> None:
         """Run under a context that the caller has made."""
-        if self.task is not None:
+        if self.execution is not None and context._values is not self.live.context._values:
             raise SessionError(f"Session {self.id!r} is running, so it cannot be given another context")
         context._values.update(self.live.context._values)
         is_stored = self.host.is_stored
@@ -85,8 +87,8 @@ class Driver:
 
     async def _look_for_interrupt(self, execution: Execution) -> None:
         with suppress(AgentError):  # the execution will meet the same error at its next write
-            if inbox.interrupt_for((await self.host.store.tail(self.id, None)).inbox, execution.run_id):
-                execution.interrupt()
+            if request := inbox.interrupt_for((await self.host.store.tail(self.id, None)).inbox, execution.run_id):
+                execution.interrupt(request.cause)
 
     async def _drive(self) -> None:
         error: BaseException | None = None
@@ -148,8 +150,8 @@ class Driver:
         while not self.host.is_closing:
             await self.take_inbox()
             if run := log.state.active_run:
-                if inbox.interrupt_for(log.inbox, run.id):
-                    inbox.abandon_run(log, run.id)
+                if request := inbox.interrupt_for(log.inbox, run.id):
+                    inbox.abandon_run(log, run.id, request.cause)
                     continue
                 if binding := self._binding_to_carry_on(run):
                     if run.resumed_at != log.state.head:  # a retry has just said so
@@ -210,15 +212,15 @@ class Driver:
             await asyncio.get_running_loop().create_task(self.execution.run(), context=variables)
         finally:
             self.execution = None
-            if self.owns_context and self.live.context.is_interrupted():
-                # Not cleared, since a thread that was left behind may yet look at it.
-                self.live.context._signal = Signal()
+            if self.owns_context:
+                self.live.context.clear_interrupt()
 
     def _publish(self, seq: int, entry: e.Entry) -> None:
         if isinstance(entry, e.RunStarted | e.RunResumed) and (ticket := self.runs.get(entry.run_id)):
             ticket.flow(self.live.context._bus)
         self.live.publish(seq, entry, is_ours=self.execution is not None)
         if isinstance(entry, e.RunEnded | e.RunPaused) and (ticket := self.runs.get(entry.run_id)):
+            ticket.ending = entry
             self.finish(ticket)
 
     def _tickets(self) -> list[Ticket]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import logging
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
 from contextvars import ContextVar
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
+from perdure.context.signal import Signal
 from perdure.engine import inbox
 from perdure.engine.budget import Clock
 from perdure.engine.compaction import compact
@@ -17,7 +19,7 @@ from perdure.engine.loop import run_loop
 from perdure.engine.paging import ReadResult
 from perdure.engine.setup import Setup, list_tools
 from perdure.engine.values import stage_values
-from perdure.journal.entries import InstructionsChanged, RunEnded
+from perdure.journal.entries import Cause, InstructionsChanged, RunEnded
 from perdure.journal.transcript import RunState
 from perdure.tools.threads import call_user
 from perdure.types.errors import AgentError, ConfigError, LimitError, describe
@@ -44,7 +46,9 @@ class Execution:
             execution_id=run_id if driver.owns_context else base.execution_id,
             deps=base.deps if binding.deps is None else binding.deps,
             _config=self.agent.context_config or base.config,
+            _signal=Signal(base._signal if run_id else None),  # stays set, for a thread that is left behind
         )
+        self.cause: Cause | None = None  # of an interrupt
         self.clock = Clock(self)
         self.is_stopping = False
         self._limit_reached: LimitError | None = None
@@ -52,6 +56,7 @@ class Execution:
         self._loop = asyncio.get_running_loop()
         self._setup: Setup | None = None
         self._setup_has_cuts = False
+        self._is_outermost = False
 
     @property
     def run_state(self) -> RunState:
@@ -74,6 +79,7 @@ class Execution:
         return self.driver.host.is_closing
 
     async def run(self) -> None:
+        self._is_outermost = current.get() is None  # one that a tool starts must not wait for its caller's slot
         current.set(self)
         signal, log = self.ctx._signal, self.log
         self._task = task = asyncio.current_task()
@@ -85,32 +91,36 @@ class Execution:
                 ending = await run_loop(self)
         except asyncio.CancelledError:
             if not self.is_stopping or self.driver.is_cancelled:
+                signal.set_alone()
                 raise  # like a crash, this leaves the run to be resumed
             assert task is not None
             task.uncancel()
             ending = self._failure(self._limit_reached) if self._limit_reached else None
         except Exception as error:
             if log.is_broken:
+                signal.set_alone()
                 raise
             ending = self._failure(error)
         finally:
             self._task = None
             self.clock.stop()
             signal.forget(self._on_signal)
+            signal.detach()
         stage_values(self)
         if ending is not None:
             log.stage(ending)
         elif self.is_stopping:
-            inbox.abandon_run(log, self.run_id)
+            inbox.abandon_run(log, self.run_id, self.cause)
         await log.flush()
 
     async def _prepare(self, resources: AsyncExitStack) -> None:
         host, agent = self.driver.host, self.agent
-        if host.slots is not None and self.parent is None:
+        if host.slots is not None and self._is_outermost:
             await resources.enter_async_context(host.slots)
         self.clock.start()
         if host.deps is not None and self.ctx.deps is None and self.parent is None:
-            deps = host.deps(self.driver.id, self.driver.info.metadata)
+            session = (self.driver.caller or self.driver).info
+            deps = host.deps(session.id, copy.deepcopy(session.metadata))
             if isawaitable(deps):
                 deps = await deps
             elif isinstance(deps, AbstractAsyncContextManager):
@@ -134,8 +144,10 @@ class Execution:
         limit = error.limit if isinstance(error, LimitError) else None
         return RunEnded(self.run_id, "failed", clean(describe(error)), limit)
 
-    def interrupt(self) -> None:
-        self.ctx.trigger_interrupt()
+    def interrupt(self, cause: Cause | None = None) -> None:
+        if not self.ctx.is_interrupted():
+            self.cause = cause
+            self.ctx._signal.set_alone()
 
     def stop_at_limit(self, error: LimitError) -> None:
         if not self.ctx.is_interrupted():
@@ -164,8 +176,8 @@ class Execution:
     async def take_inbox(self) -> bool:
         """Store what is staged and take in what has arrived. Says whether the transcript has changed by that."""
         has_changed = await self.driver.take_inbox()
-        if self.log.inbox and inbox.interrupt_for(self.log.inbox, self.run_id):
-            self.interrupt()
+        if self.log.inbox and (request := inbox.interrupt_for(self.log.inbox, self.run_id)):
+            self.interrupt(request.cause)
         self._stop_if_asked()
         if has_changed:
             self.forget_setup()

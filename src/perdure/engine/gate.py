@@ -119,7 +119,9 @@ async def _ask_or_allow(
     if isinstance(verdict, Rewrite):
         arguments = _validate(tool, jsonable(verdict.arguments))
     unknown = execution.state.unknown
-    is_repeat = bool(unknown) and not tool.repeatable and not unknown.isdisjoint(fingerprints(call.part, arguments.json))
+    is_repeat = (
+        bool(unknown) and not tool.repeatable and not unknown.isdisjoint(fingerprints(call.part, arguments.json))
+    )
     if not is_repeat and not isinstance(verdict, Ask):
         if isinstance(verdict, Allow) or not await tool.needs_approval(execution.ctx, arguments.value):
             return Cleared(call, tool, arguments)

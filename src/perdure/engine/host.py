@@ -19,6 +19,7 @@ from perdure.types.errors import SessionError
 from perdure.types.lifecycle import AgentState
 
 DepsFactory = Callable[[str, dict[str, Any]], Any]
+_DELETE_ATTEMPTS = 25
 
 
 def new_session(info: SessionInfo, entries: Sequence[Entry]) -> NewSession:
@@ -42,8 +43,13 @@ class Host:
         self.slots = asyncio.Semaphore(max_runs) if max_runs else None
         self.is_closing = False
         self.pid = os.getpid()
+        self.loop = asyncio.get_running_loop()
         self.drivers: weakref.WeakValueDictionary[str, Driver] = weakref.WeakValueDictionary()
         self.tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def is_alive(self) -> bool:
+        return not (self.is_closing or self.loop.is_closed()) and self.pid == os.getpid()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.get_running_loop().create_task(work)
@@ -80,6 +86,23 @@ class Host:
             live.move_to(AgentState.PAUSED)
         return driver
 
+    async def delete(self, session_id: str) -> None:
+        for _ in range(_DELETE_ATTEMPTS):  # whoever has just finished a run may still be letting go
+            if lease := await self.store.acquire(session_id):
+                break
+            await asyncio.sleep(0.02)
+        else:
+            raise SessionError(f"Session {session_id!r} is running. Interrupt it, then delete it.")
+        try:
+            await self.store.delete(session_id)
+        finally:
+            await self.store.release(lease)
+        for gone in [one for one in self.drivers if one == session_id or one.startswith(f"{session_id}/")]:
+            if (driver := self.drivers.get(gone)) and await self.store.info(gone) is None:
+                del self.drivers[gone]
+                driver.rest(no_such_session(gone))
+                driver.live.move_to(AgentState.SHUTDOWN)
+
     def require_open(self) -> None:
         if self.is_closing:
             raise SessionError("The runtime is closed. Use its sessions inside `async with Runtime(…)`.")
@@ -87,6 +110,12 @@ class Host:
     @staticmethod
     def closed_error(session_id: str) -> SessionError:
         return SessionError(f"The runtime closed before session {session_id!r} was done. Nothing is lost: resume it.")
+
+    async def close_from_anywhere(self, grace: float) -> None:
+        if self.loop is asyncio.get_running_loop():
+            await self.close(grace)
+        elif self.loop.is_running():
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.close(grace), self.loop))
 
     async def close(self, grace: float) -> None:
         """Let the steps that are under way finish, then cancel what is left. Unfinished runs can be resumed."""

@@ -38,8 +38,8 @@ def absorb(log: Log) -> bool:
     return took
 
 
-def interrupt_for(inbox: dict[str, e.InboxItem], run_id: str) -> bool:
-    return any(type(item) is e.Interrupt and item.run_id == run_id for item in inbox.values())
+def interrupt_for(inbox: dict[str, e.InboxItem], run_id: str) -> e.Interrupt | None:
+    return next((item for item in inbox.values() if type(item) is e.Interrupt and item.run_id == run_id), None)
 
 
 def next_prompt(inbox: dict[str, e.InboxItem]) -> e.RunStarted | None:
@@ -53,7 +53,7 @@ def start_run(log: Log, prompt: e.RunStarted) -> None:
     log.stage(replace(prompt, at=now_ms()))
 
 
-def abandon_run(log: Log, run_id: str) -> None:
+def abandon_run(log: Log, run_id: str, cause: e.Cause | None) -> None:
     for result in close_calls(log.state, "the run was interrupted"):
         log.stage(result)
-    log.stage(e.RunEnded(run_id, "interrupted"))
+    log.stage(e.RunEnded(run_id, "interrupted", cause=cause))

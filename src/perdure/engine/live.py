@@ -11,6 +11,7 @@ from typing import Any
 from perdure.context import AgentContext
 from perdure.journal import entries as e
 from perdure.journal.events import StateChanged, stored_event, unseen_text
+from perdure.types.deltas import TextDelta
 from perdure.types.event import AgentEvent
 from perdure.types.lifecycle import AgentState
 from perdure.types.messages import Message, Part, ReasoningPart, TextPart
@@ -60,6 +61,12 @@ class Live:
         parts: list[Part] = [ReasoningPart("".join(self.reasoning))] if self.reasoning else []
         return Message("assistant", (*parts, TextPart("".join(self.text))) if self.text else tuple(parts))
 
+    def text_so_far(self) -> list[AgentEvent]:
+        """For a reader who joins in the middle of a reply."""
+        return (
+            [AgentEvent(TextDelta.event_type, TextDelta("".join(self.text)), source=self.source)] if self.text else []
+        )
+
     def publish(self, seq: int, entry: e.Entry, is_ours: bool) -> None:
         """Tell everyone of a stored entry, after the change of state that it brings."""
         match entry:
@@ -73,6 +80,7 @@ class Live:
             case e.RunPaused():
                 self.move_to(_S.PAUSED)
             case e.RunEnded():
+                self.text, self.reasoning = [], []
                 if entry.status == "interrupted" and self.state == _S.EXECUTING:
                     self.move_to(_S.INTERRUPTED)
                 self.move_to(_S.READY)

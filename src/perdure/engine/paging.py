@@ -37,7 +37,9 @@ class ReadResult(Tool):
         rest = text[offset : offset + self._execution.agent.limits.max_result_chars]
         page = rest[: max(1, int(room_for(self._execution, rest) * 0.9) - _NOTE_ROOM)]
         end = offset + len(page)
-        return f"{page}\n[Up to character {end} of {len(text)}.]" if end < len(text) else f"{page}\n[End of the result.]"
+        return (
+            f"{page}\n[Up to character {end} of {len(text)}.]" if end < len(text) else f"{page}\n[End of the result.]"
+        )
 
     async def _text(self, result_id: str) -> str:
         log = self._execution.log

@@ -1,12 +1,17 @@
-"""Reading one run back from the journal."""
+"""Reading back from the journal: one run, or a session's events."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
 
 from perdure.engine.driver import Driver
 from perdure.engine.log import entries_of
 from perdure.engine.tickets import RunTicket
 from perdure.journal.entries import Entry, RunStarted, run_key
+from perdure.journal.events import StateChanged, stored_event
 from perdure.journal.report import Report
+from perdure.types.errors import NotFoundError, StoreError
+from perdure.types.event import AgentEvent
+from perdure.types.lifecycle import AgentState
 
 
 async def entries_of_run(driver: Driver, run_id: str, last: int) -> AsyncIterator[tuple[int, Entry]]:
@@ -25,3 +30,60 @@ async def report_of(driver: Driver, ticket: RunTicket) -> Report:
     async for _, entry in entries_of_run(driver, ticket.run_id, ticket.last):
         report.add(entry)
     return report
+
+
+async def stored_events(driver: Driver, after: int, last: int) -> AsyncGenerator[AgentEvent, None]:
+    async for seq, entry in entries_of(driver.host.store, driver.id, after + 1, last):
+        yield stored_event(seq, entry, driver.live.source)
+
+
+class _Refresher:
+    """Keeps a driver up to date with what other processes write."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._is_stale = self._is_reading = False
+        self.stop = driver.host.store.watch(driver.id, self.notify)
+
+    def notify(self, _change: object = None) -> None:
+        self._is_stale = True
+        if not self._is_reading and self._driver.log.lease is None:
+            self._is_reading = True
+            self._driver.host.spawn(self._read())
+
+    async def _read(self) -> None:
+        try:
+            with suppress(StoreError):  # the next change brings another try
+                while self._is_stale:
+                    self._is_stale = False
+                    await self._driver.log.catch_up()
+        except NotFoundError:
+            self._driver.live.move_to(AgentState.SHUTDOWN)
+        finally:
+            self._is_reading = False
+
+
+async def follow(driver: Driver, after: int) -> AsyncGenerator[AgentEvent, None]:
+    """Each stored event after this number, once, and the live ones from now on, until the session is closed."""
+    refresher = _Refresher(driver)
+    try:
+        refresher.notify()
+        is_first = True
+        while driver.live.state != AgentState.SHUTDOWN:
+            feed, last = driver.live.context.subscribe(), driver.log.stored
+            opening, is_first = driver.live.text_so_far() if is_first else [], False
+            async for event in stored_events(driver, after, last):
+                yield event
+            for event in opening:
+                yield event
+            after = max(after, last)
+            async for event in feed:
+                if feed.missed:  # a slow reader loses live events, and goes back to the journal for the rest
+                    break
+                if event.seq is None or event.seq > after:
+                    after = event.seq or after
+                    yield event
+                if type(event.data) is StateChanged and event.data.state == AgentState.SHUTDOWN:
+                    return
+    finally:
+        refresher.stop()

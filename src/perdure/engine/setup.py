@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import copy
+import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from perdure.engine.definition import Definition
+from perdure.journal.cuts import PAGING_TOOL
 from perdure.journal.history import History
 from perdure.journal.steps import Policy
-from perdure.journal.transcript import Overrides, Transcript
+from perdure.journal.transcript import ANSWER_TOOL, Overrides, Transcript
 from perdure.journal.weight import weigh_text
 from perdure.ports.model import Model, ToolSpec, model_id
-from perdure.tools.base import Tool
+from perdure.tools.base import Tool, Toolset
+from perdure.tools.function import as_tool
+from perdure.types.conversation import Projection
+from perdure.types.errors import ConfigError
 from perdure.types.settings import AgentConfig
 
+_RESERVED = (ANSWER_TOOL, PAGING_TOOL)
 _SMALLEST_WINDOW = 2_000  # of any model in the table, which is slow to load and so is not consulted below it
 
 
@@ -48,12 +55,32 @@ class Workbench:
         return [known[name] for name in overrides.tools if name in known]
 
 
+def checked_tools(given: Iterable[Any]) -> tuple[Tool | Toolset, ...]:
+    """Functions become tools, and lists are opened. Whatever a model could not be offered is refused now."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise ConfigError(f"tools must be a list, not {type(given).__name__}")
+    tools: list[Tool | Toolset] = []
+    for one in given:
+        if isinstance(one, Definition):
+            raise ConfigError(f"To give the agent {one.name} to another as a tool, pass its as_tool()")
+        if isinstance(one, list | tuple):
+            tools += checked_tools(one)
+        else:
+            tools.append(one if isinstance(one, Toolset) else as_tool(one))
+    names = Counter(tool.spec.name for tool in tools if isinstance(tool, Tool))
+    for name, uses in names.items():
+        if uses > 1 or name in _RESERVED:
+            problem = "is used twice" if uses > 1 else "is perdure's own"
+            raise ConfigError(f"The tool name {name!r} {problem}. Give another with tool(name=…) or as_tool(name=…).")
+    return tuple(tools)
+
+
 async def list_tools(agent: Definition) -> list[Tool]:
     tools = {tool.name: tool for tool in agent.tools if isinstance(tool, Tool)}
     for toolset in agent.tools:
         if not isinstance(toolset, Tool):
             for tool in await toolset.list_tools():
-                if tool.name in tools:
+                if tool.name in tools or tool.name in _RESERVED:
                     tool = _renamed(tool, tools)
                 tools[tool.name] = tool
     return list(tools.values())
@@ -104,3 +131,9 @@ class Setup:
     def policy(self, state: Transcript) -> Policy:
         window = self.window(state.window.project(self.overhead))
         return Policy(self.overhead, window and self.compact_at(window))
+
+    def projection(self, state: Transcript) -> Projection:
+        known, window = state.window.calibration, self.window(math.inf)
+        source: Literal["real", "heuristic"] = "heuristic" if known.model is None else "real"
+        tokens = state.window.project(self.overhead)
+        return Projection(tokens, source, known.scale, window, window and self.compact_at(window))

@@ -101,12 +101,12 @@ class SubAgent(Delegate):
 
 async def _run_child(parent: Execution, child: Driver, task: str) -> RunTicket:
     assert child.binding is not None
-    ticket = None
+    ticket = requests.expect_run(child, _RUN_ID, child.binding)
     try:
-        ticket = await requests.send(child, child.binding, _RUN_ID, AgentInput.text(task).to_message())
+        await requests.send(child, ticket, AgentInput.text(task).to_message())
         await ticket.wait()
     except asyncio.CancelledError:
-        if ticket is None or not parent.is_stopping or parent.driver.is_cancelled:
+        if not ticket.is_posted or not parent.is_stopping or parent.driver.is_cancelled:
             if child.task is not None:
                 child.task.cancel()
             raise

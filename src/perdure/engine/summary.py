@@ -43,7 +43,9 @@ async def summarise(
     while record:
         piece = record[: _characters_in(record, room, scale)]
         opening = f"Summary so far:\n{summary}\n\nThe record goes on:\n" if summary else "The record:\n"
-        request = ModelRequest([Message.user(f"{opening}<record>\n{piece}\n</record>\n\nWrite the summary.")], instructions)
+        request = ModelRequest(
+            [Message.user(f"{opening}<record>\n{piece}\n</record>\n\nWrite the summary.")], instructions
+        )
         try:
             reply = await reply_from(model, request, execution.ctx.config.max_retries, None)
             used = reply.usage or Usage()

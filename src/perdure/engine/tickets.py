@@ -8,6 +8,7 @@ import weakref
 
 from perdure.context.bus import EventBus, Subscription
 from perdure.engine.definition import Binding
+from perdure.journal.entries import RunEnded, RunPaused
 
 
 class Ticket:
@@ -42,6 +43,7 @@ class RunTicket(Ticket):
         self.binding = binding
         self.variables = contextvars.copy_context()  # tools see those of whoever sent the prompt
         self.cause: Exception | None = None  # of a failure in this process
+        self.ending: RunEnded | RunPaused | None = None  # if it came while this ticket waited
         self.last = 0  # once done, the journal's length at that moment
         self._bus: EventBus | None = None  # set while the run is the one whose events flow
         self._feeds: list[weakref.ref[Subscription]] = []

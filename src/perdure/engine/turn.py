@@ -39,7 +39,9 @@ async def call_model(execution: Execution) -> None:
         message, took = _with_own_ids(reply.message), round((time.monotonic() - started) * 1000)
         with live.lock:  # so that no reader sees the reply twice, or not at all
             live.is_streaming = False
-            execution.log.stage(ModelReplied(message, reply.stop_reason, usage, took, projected, window, setup.overhead))
+            execution.log.stage(
+                ModelReplied(message, reply.stop_reason, usage, took, projected, window, setup.overhead)
+            )
 
     live.start_reply()
     live.emit(ModelStarted(setup.model_id, projected, window))

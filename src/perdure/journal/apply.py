@@ -50,7 +50,7 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             run.status = "paused"
         case e.RunEnded():
             run.status, state.error = entry.status, entry.error
-            run.can_retry = entry.status == "failed" or entry.forked
+            run.can_retry, run.cause = entry.status == "failed" or entry.cause is not None, entry.cause
             state.counters.stop_reason = _ENDINGS.get(entry.status, state.counters.stop_reason)
         case e.Steered() | e.AnswerRejected():
             run.answer = None

@@ -28,6 +28,8 @@ Outcome = Literal[
     "rejected",  # it never ran: bad arguments, no such tool, or the run stopped first
     "denied",  # it never ran: a person or a hook said no
 ]
+# Why a run was interrupted, if nobody asked to abandon it. Such a run can be carried on.
+Cause = Literal["fork", "cancellation"]
 SessionStatus = Literal["new", "running", "paused", "finished", "interrupted", "failed"]
 
 
@@ -61,7 +63,7 @@ class RunEnded(_Entry, frozen=True, tag="run_ended"):
     error: str | None = None
     limit: str | None = None  # the setting that ended it
     answer: str | None = None  # structured output, as JSON
-    forked: bool = False  # cut short by a fork, so `resume()` may carry it on
+    cause: Cause | None = None
 
 
 class InstructionsChanged(_Entry, frozen=True, tag="instructions_changed"):
@@ -227,6 +229,7 @@ class Interrupt(_Entry, frozen=True, tag="interrupt"):
     """A request to abandon a run. It names the run, so that it cannot strike a later one."""
 
     run_id: str
+    cause: Cause | None = None
 
 
 # What any process may put in a session's inbox. All but an interrupt go into the journal as they are.

@@ -21,6 +21,7 @@ class Report:
         self._ending: e.RunEnded | None = None
         self._reply: e.ModelReplied | None = None
         self._arguments: dict[str, Any] = {}
+        self._started: set[str] = set()
         self._tools: list[ToolUsage] = []
         self._steps: list[ReasoningStep] = []
         self._last_at = self._duration_ms = 0
@@ -37,7 +38,7 @@ class Report:
                 self._add_reply(entry)
             case e.ToolStarted():
                 self._arguments[entry.call_id] = entry.arguments
-                self.tool_calls += 1
+                self._started.add(entry.call_id)
             case e.ToolFinished() if entry.call_id in self._arguments:
                 self._add_result(entry)
             case e.RunPaused():
@@ -64,7 +65,7 @@ class Report:
                 self._arguments[call.id] = call.arguments
 
     def _add_result(self, entry: e.ToolFinished) -> None:
-        self.tool_calls += entry.tool_calls
+        self.tool_calls += entry.tool_calls + (entry.call_id in self._started)
         arguments = self._arguments.pop(entry.call_id)
         self._step(ReasoningStepType.OBSERVATION, entry.content, entry.at)
         if entry.is_error:
@@ -94,5 +95,12 @@ class Report:
         tokens = TokenUsage(sum(one.input_tokens for one in self.usage), sum(one.output_tokens for one in self.usage))
         reported = tokens if tokens.total_tokens else None
         return AgentOutput(
-            content, metadata, self._tools, self._steps, self._duration_ms, reported, usage=(*self.usage,), parsed=parsed
+            content,
+            metadata,
+            self._tools,
+            self._steps,
+            self._duration_ms,
+            reported,
+            usage=(*self.usage,),
+            parsed=parsed,
         )

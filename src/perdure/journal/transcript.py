@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from perdure.journal.entries import ApprovalDecided, ApprovalRequested, PendingCall, SessionStatus, ToolStarted
+from perdure.journal.entries import ApprovalDecided, ApprovalRequested, Cause, PendingCall, SessionStatus, ToolStarted
 from perdure.journal.window import Window
 from perdure.types.counters import Counters
 from perdure.types.messages import ToolCallPart
@@ -56,6 +56,7 @@ class RunState(Struct):
     last_at: int
     status: Literal["running", "paused", "finished", "interrupted", "failed"] = "running"
     can_retry: bool = False
+    cause: Cause | None = None
     resumed_at: int = 0  # the sequence number of the latest retry
     turns: int = 0
     spent: Spent = field(default_factory=Spent)

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct, field
 
 from perdure.journal.entries import Entry, InboxItem, SessionStatus
-from perdure.types.errors import LeaseLostError, NotFoundError, SessionError
+from perdure.types.errors import LeaseLostError, NotFoundError, SessionError, StoreError
 from perdure.types.text import now_ms
 
 MAX_INBOX = 1_000  # prompts and steering waiting in one session
@@ -141,7 +141,14 @@ def lease_lost(session_id: str) -> LeaseLostError:
     return LeaseLostError(f"Session {session_id!r} has changed under this writer")
 
 
-def require_room(session_id: str, waiting: int, item: InboxItem) -> None:
-    """Refuse a prompt or steering when the inbox is full. A way to stop or decide is never refused."""
-    if waiting >= MAX_INBOX and item.event_type in ("run_started", "steered"):
-        raise SessionError(f"Session {session_id!r} has {MAX_INBOX} items waiting; resume it, or withdraw some")
+def lost_entries(session_id: str) -> StoreError:
+    return StoreError(f"The journal of session {session_id!r} has lost entries. Restore a backup of the store.")
+
+
+def inbox_full(session_id: str) -> SessionError:
+    return SessionError(f"Session {session_id!r} has {MAX_INBOX} items waiting; resume it, or withdraw some")
+
+
+def room_for(item: InboxItem) -> int:
+    """How many waiting items make an inbox too full for this one. A way to stop or decide is never refused."""
+    return MAX_INBOX if item.event_type in ("run_started", "steered") else 2**31 - 1

@@ -186,3 +186,14 @@ class ConversationState:
 
 
 _fields = msgspec.structs.asdict
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """The expected size of the next request."""
+
+    tokens: int
+    source: Literal["real", "heuristic"]  # real: a reported count, plus an estimate of what has changed since
+    scale: float  # real tokens for each estimated one, as this session has shown
+    context_window: int | None
+    compact_at: int | None

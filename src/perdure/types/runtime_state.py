@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.types.lifecycle import AgentState
 from perdure.types.messages import Message, StopReason
-from perdure.types.settings import ThinkingLevel, require_number
+from perdure.types.settings import AgentConfig, ThinkingLevel, require_number
 
 if TYPE_CHECKING:
     from perdure.ports.model import Model
     from perdure.tools.base import Tool
+    from perdure.types.conversation import ConversationState
 
 
 class RuntimeState:
@@ -22,13 +23,21 @@ class RuntimeState:
     def __init__(self) -> None:
         self.system_prompt = ""
         self.tools: list[Tool] = []
-        self.messages: list[Message] = []
+        self._messages: list[Message] = []
         self.is_streaming = False
         self.stream_message: Message | None = None
         self.pending_tool_calls: set[str] = set()
         self.error: str | None = None
         self.max_messages = 0  # no limit
         self._lock = threading.RLock()
+
+    @property
+    def messages(self) -> list[Message]:
+        return self._messages
+
+    @messages.setter
+    def messages(self, messages: Iterable[Message]) -> None:
+        self.replace_messages(messages)
 
     def set_system_prompt(self, prompt: str) -> None:
         self.system_prompt = prompt
@@ -83,7 +92,7 @@ class RuntimeState:
         with self._lock:
             for name in ("system_prompt", "is_streaming", "stream_message", "error", "max_messages"):
                 setattr(clone, name, getattr(self, name))
-            clone.tools, clone.messages = list(self.tools), list(self.messages)
+            clone.tools, clone._messages = list(self.tools), list(self.messages)
             clone.pending_tool_calls = set(self.pending_tool_calls)
         return clone
 
@@ -114,3 +123,23 @@ class Snapshot:
     max_messages: int
     iteration: int
     stop_reason: StopReason | None
+
+    @classmethod
+    def of(
+        cls, state: AgentState, config: AgentConfig | None, runtime: RuntimeState, conversation: ConversationState
+    ) -> Snapshot:
+        return cls(
+            state,
+            config.model if config else None,
+            config.thinking_level if config else None,
+            runtime.system_prompt,
+            tuple(runtime.tools),
+            tuple(runtime.messages),
+            runtime.is_streaming,
+            runtime.stream_message,
+            frozenset(runtime.pending_tool_calls),
+            runtime.error,
+            runtime.max_messages,
+            conversation.iteration,
+            conversation.stop_reason,
+        )

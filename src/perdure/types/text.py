@@ -4,6 +4,10 @@ import re
 import time
 from typing import Any
 
+from perdure.types.errors import ConfigError
+
+_NOT_IN_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -28,3 +32,12 @@ def clean_json(value: Any) -> Any:
 
 def now_ms() -> int:
     return time.time_ns() // 1_000_000
+
+
+def require_name(value: object, what: str, longest: int = 256) -> str:
+    """An id or a key, which is refused and not cleaned, since two that differ must stay apart."""
+    if not isinstance(value, str):
+        raise ConfigError(f"{what} must be a string, not {type(value).__name__}")
+    if not 0 < len(value) <= longest or _NOT_IN_A_NAME.search(value):
+        raise ConfigError(f"{what} must be 1 to {longest} characters with no control characters, not {value[:80]!r}")
+    return value

@@ -10,6 +10,7 @@ import msgspec
 from perdure.types.errors import ConfigError, DecodeError
 from perdure.types.jsonable import MAX_INT_BITS, jsonable
 from perdure.types.jsonable import MAX_NESTING as MAX_NESTING
+from perdure.types.text import clean_json
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -53,6 +54,14 @@ def require_json(value: Any, what: str, depth: int = 0) -> None:
         raise ConfigError(f"{what} holds an integer too long to write as JSON; make it a string")
     elif not (value is None or isinstance(value, str | int | float)):
         raise ConfigError(f"{what} must be JSON, but holds a value of type {type(value).__name__}; convert it first")
+
+
+def json_object(value: Any, what: str) -> dict[str, Any]:
+    """A clean copy of a JSON object, as a store would give it back."""
+    if not isinstance(value, dict):
+        raise ConfigError(f"{what} must be a dictionary, not {type(value).__name__}")
+    require_json(value, what)
+    return cast(dict[str, Any], msgspec.json.decode(msgspec.json.encode(clean_json(jsonable(value))))) if value else {}
 
 
 def join_path(path: str, name: str) -> str:

@@ -1,0 +1,120 @@
+"""`session.edit()`: a draft to change freely, whose differences become one journal entry."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict, deque
+from typing import Any
+
+from perdure.engine.definition import Definition
+from perdure.engine.driver import Driver
+from perdure.engine.setup import checked_tools
+from perdure.journal.codec import decode, to_json
+from perdure.journal.entries import Edited, Ref
+from perdure.ports.model import Model
+from perdure.tools.base import Tool
+from perdure.types.conversation import ConversationState
+from perdure.types.errors import ConfigError, StoreError
+from perdure.types.messages import Message
+from perdure.types.runtime_state import RuntimeState
+from perdure.types.settings import AgentConfig, ThinkingLevel
+from perdure.types.text import clean_json
+
+
+class Draft:
+    """The session as it will be. Both states hold the same list of messages."""
+
+    __slots__ = ("_before", "_head", "_slots", "conversation", "model", "runtime_state", "thinking_level")
+
+    def __init__(
+        self, driver: Driver, conversation: ConversationState, runtime_state: RuntimeState, config: AgentConfig | None
+    ) -> None:
+        self.conversation = conversation.clone()
+        self.runtime_state = runtime_state.clone()
+        self.model: Model | str | None = config.model if config else None
+        self.thinking_level: ThinkingLevel | None = config.thinking_level if config else None
+        self._before = (
+            self.runtime_state.clone(),
+            copy.copy(self.conversation._counters),
+            self.model,
+            self.thinking_level,
+        )
+        self._head, self._slots = driver.log.state.head, list(driver.log.state.window.slots)
+        self.runtime_state._messages = self.conversation._messages
+
+    @property
+    def config(self) -> AgentConfig:
+        return AgentConfig(self.model or "", self.thinking_level)
+
+    @config.setter
+    def config(self, config: AgentConfig) -> None:
+        self.model, self.thinking_level = config.model, config.thinking_level
+
+    def _settle(self, driver: Driver, agent: Definition | None) -> Edited | None:
+        """The entry for what has changed. Objects, which cannot be stored, are handed to this process's driver."""
+        (before, counters, model, thinking_level), now = self._before, self.runtime_state
+        changes = self._message_changes()
+        if now.system_prompt != before.system_prompt:
+            changes["system_prompt"] = clean_json(now.system_prompt or "")
+        if now.max_messages != before.max_messages:
+            now.set_max_messages(now.max_messages)
+            changes["max_messages"] = now.max_messages
+        if before.error is not None and now.error is None:
+            changes["clears_error"] = True
+        if self.conversation._counters != counters:
+            changes["counters"] = copy.copy(self.conversation._counters)
+        if self.config.thinking_level != thinking_level:
+            changes["thinking_level"] = self.thinking_level or "default"
+        if self.model != model:
+            if agent and self.model:
+                agent._resolve_model(self.model)
+            changes["model"] = self.model if isinstance(self.model, str) else ""
+        tools = [tool for tool in checked_tools(now.tools) if isinstance(tool, Tool)]
+        if len(tools) != len(now.tools):
+            raise ConfigError("A toolset goes in Agent(tools=…). An edit takes single tools: use its list_tools().")
+        if tools != before.tools:
+            changes["tools"] = tuple(tool.name for tool in tools)
+        if not changes:
+            return None
+        entry = _storable(Edited(**changes))
+        driver.workbench.tools.update({tool.name: tool for tool in tools if tool not in before.tools})
+        if "model" in changes:
+            driver.workbench.model = None if isinstance(self.model, str) else self.model
+        return entry
+
+    def _message_changes(self) -> dict[str, Any]:
+        """Messages that are already in the journal are named, not stored again."""
+        messages, old = list(self.conversation.messages), [slot.message for slot in self._slots]
+        if not all(isinstance(message, Message) for message in messages):
+            raise ConfigError("A session's messages must be Message objects, such as Message.user('text')")
+        if messages[: len(old)] == old:
+            return {"messages": tuple(messages[len(old) :])} if len(messages) > len(old) else {}
+        refs: defaultdict[int, deque[Ref]] = defaultdict(deque)
+        for slot in self._slots:
+            refs[id(slot.message)].append(slot.ref)
+        kept = tuple(refs[id(message)].popleft() if refs[id(message)] else message for message in messages)
+        return {"messages": kept, "replaces_through": self._head}
+
+
+def _storable(entry: Edited) -> Edited:
+    """An entry that could not be read back would break the session for good, so it is tried first."""
+    try:
+        checked: Edited = decode(to_json(entry).decode())
+    except (StoreError, TypeError) as error:
+        raise ConfigError(f"This edit cannot be stored: {error.__context__ or error}") from None
+    return checked
+
+
+def opening_entries(history: Any) -> list[Edited]:
+    """The journal of a session that starts from a `ConversationState` or from messages."""
+    if history is None:
+        return []
+    if isinstance(history, ConversationState):
+        history = history.clone()
+        return [_storable(Edited(tuple(history.messages), counters=history._counters))]
+    if isinstance(history, list | tuple) and all(isinstance(message, Message) for message in history):
+        return [_storable(Edited(tuple(history)))] if history else []
+    raise ConfigError(
+        "history takes a ConversationState or a list of Message objects. "
+        "Convert dictionaries with ConversationState.from_dict or perdure.models.from_openai."
+    )
