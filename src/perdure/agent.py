@@ -89,7 +89,7 @@ class Agent(Definition, Generic[Output, Deps]):
         context_config: ContextConfig | None = None,
     ) -> None:
         if isinstance(model, AgentConfig):
-            model, thinking_level = model.model, thinking_level or model.thinking_level
+            thinking_level, model = thinking_level or model.thinking_level, model.model
         if not (isinstance(instructions, str) or callable(instructions)):
             raise ConfigError(f"instructions must be a string or a function, not {type(instructions).__name__}")
         for kind, value in (

@@ -85,7 +85,7 @@ class Session(Generic[Output, Deps]):
     @property
     def config(self) -> AgentConfig | None:
         """The model and thinking level in force. None in a session opened without an agent."""
-        return self.agent and self._driver.workbench.config(self.agent, self._driver.log.state.overrides)
+        return self._driver.workbench.config(self.agent, self._driver.log.state.overrides) if self.agent else None
 
     @property
     def pending(self) -> list[e.PendingCall]:

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
+from perdure.context import AgentContext
 from perdure.context.signal import Signal
 from perdure.engine import inbox
 from perdure.engine.budget import Clock
@@ -42,7 +43,7 @@ class Execution:
         self.children: dict[str, Driver] = {}  # by call id, until the call has its result
         self.undecided: set[str] = set()  # calls that `approve` has left to someone else
         base = driver.live.context
-        self.ctx = base._derive(
+        self.ctx: AgentContext[Any] = base._derive(
             execution_id=run_id if driver.owns_context else base.execution_id,
             deps=base.deps if binding.deps is None else binding.deps,
             _config=self.agent.context_config or base.config,

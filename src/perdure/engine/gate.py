@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Struct
 
+from perdure.engine.answers import OutputType
 from perdure.engine.results import result_of
 from perdure.hooks import Allow, Ask, Deny, Rewrite, ToolCall, Verdict
 from perdure.journal.cuts import head_and_tail
@@ -53,7 +54,7 @@ async def clear(execution: Execution, call: OpenCall) -> Cleared | ToolFinished 
         if call.approval is not None:
             return await _as_decided(execution, call, tool, call.approval)
         arguments = _validate(tool, _written_arguments(call))
-        if tool is execution.agent._output:
+        if isinstance(tool, OutputType):
             return result_of(call, await tool.run(execution.ctx, arguments.value))
         return await _ask_or_allow(execution, call, tool, arguments)
     except ToolError as error:
@@ -66,7 +67,7 @@ def _written_arguments(call: OpenCall) -> dict[str, Any]:
         require_json(arguments, "the JSON")
     except ValueError as error:
         raise ToolError(f"{error}. You wrote: {head_and_tail(call.part.arguments, 500)}") from None
-    return clean_json(arguments) if "\\u0000" in call.part.arguments else arguments  # type: ignore[no-any-return]
+    return clean_json(arguments) if "\\u0000" in call.part.arguments else arguments
 
 
 def _validate(tool: Tool, arguments: dict[str, Any]) -> Arguments:
@@ -83,8 +84,8 @@ def _validate_again(tool: Tool, call: OpenCall, settled: dict[str, Any]) -> Argu
 
     Those are not just validated a second time, since a validator may change a value each time that it sees it.
     """
-    decision = call.approval and call.approval.decision
-    for candidate in (decision and decision.arguments, parse_arguments(call.part.arguments), settled):
+    changed = call.approval.decision.arguments if call.approval and call.approval.decision else None
+    for candidate in (changed, parse_arguments(call.part.arguments), settled):
         with suppress(ToolError):
             if candidate is not None and _same((arguments := _validate(tool, candidate)).json, settled):
                 return arguments
@@ -122,9 +123,9 @@ async def _ask_or_allow(
     is_repeat = (
         bool(unknown) and not tool.repeatable and not unknown.isdisjoint(fingerprints(call.part, arguments.json))
     )
-    if not is_repeat and not isinstance(verdict, Ask):
-        if isinstance(verdict, Allow) or not await tool.needs_approval(execution.ctx, arguments.value):
-            return Cleared(call, tool, arguments)
+    must_ask = is_repeat or isinstance(verdict, Ask)
+    if not must_ask and (isinstance(verdict, Allow) or not await tool.needs_approval(execution.ctx, arguments.value)):
+        return Cleared(call, tool, arguments)
     reason = _REPEAT if is_repeat else clean(verdict.reason) if isinstance(verdict, Ask) else ""
     pending = PendingCall(call.part.id, tool.name, arguments.json, execution.agent.name, reason, is_repeat)
     return ApprovalRequested(pending, tool.version)
@@ -152,7 +153,7 @@ async def _as_decided(execution: Execution, call: OpenCall, tool: Tool, approval
 async def _recover(execution: Execution, call: OpenCall, tool: Tool | None) -> Cleared | ToolFinished:
     """Settle a call that an earlier execution started."""
     assert call.started is not None
-    arguments = tool and _validate_again(tool, call, call.started.arguments)
+    arguments = _validate_again(tool, call, call.started.arguments) if tool else None
     if tool is None or arguments is None:
         return without_result(call, f"{_CRASH}, and the tool has since changed or gone")
     if call.started.repeatable and tool.repeatable:

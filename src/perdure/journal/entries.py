@@ -168,7 +168,7 @@ class ApprovalDecided(_Entry, frozen=True, tag="approval_decided"):
 
 
 class ValuesChanged(_Entry, frozen=True, tag="values_changed"):
-    values: dict[str, Any] = {}  # noqa: RUF012 - msgspec copies it
+    values: dict[str, Any] = {}
     removed: tuple[str, ...] = ()
 
 

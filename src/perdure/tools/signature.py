@@ -7,7 +7,7 @@ import inspect
 import re
 import typing
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from perdure.context import AgentContext
 from perdure.types.errors import ConfigError, describe
@@ -90,7 +90,7 @@ class Signature:
                 notes.append(default if isinstance(default, FieldInfo) else Field(default))
             hint = self._resolve(parameter.annotation)
             fields[name] = Annotated[hint, *notes] if notes else hint
-        arguments: Any = TypedDict("Arguments", fields)  # type: ignore[misc]
+        arguments = cast(Any, TypedDict)("Arguments", fields)
         arguments.__pydantic_config__ = {"extra": "allow" if self.takes_any else "forbid"}
         return TypeAdapter(arguments)
 
