@@ -19,9 +19,10 @@ from perdure.ports.store import (
     SessionInfo,
     Store,
     Tail,
+    inbox_full,
     lease_lost,
     no_such_session,
-    require_room,
+    room_for,
 )
 from perdure.stores.labels import labels
 from perdure.stores.watchers import Watchers
@@ -30,7 +31,7 @@ from perdure.types.text import now_ms
 
 class _Session:
     def __init__(self, new: NewSession) -> None:
-        self.info = replace(new.info, entries=len(new.entries))
+        self.info = replace(_own_copy(new.info), entries=len(new.entries))
         self.entries: list[Entry] = []
         self.keys: dict[str, int] = {}
         self.inbox = dict(new.inbox)
@@ -61,7 +62,7 @@ class MemoryStore(Store):
     def __init__(self) -> None:
         self._sessions: dict[str, _Session] = {}
         self._lock = threading.Lock()
-        self._watchers = Watchers()
+        self._watchers: Watchers[Change] = Watchers()
 
     def _get(self, session_id: str) -> _Session:
         try:
@@ -71,7 +72,7 @@ class MemoryStore(Store):
 
     async def create(self, sessions: Sequence[NewSession]) -> bool:
         with self._lock:
-            if any(new.info.id in self._sessions for new in sessions):
+            if len({new.info.id for new in sessions if new.info.id not in self._sessions}) < len(sessions):
                 return False
             self._sessions.update({new.info.id: _Session(new) for new in sessions})
             return True
@@ -91,7 +92,7 @@ class MemoryStore(Store):
     async def set_metadata(self, session_id: str, metadata: dict[str, Any]) -> None:
         with self._lock:
             session = self._get(session_id)
-            session.info = replace(session.info, metadata=metadata)
+            session.info = replace(session.info, metadata=copy.deepcopy(metadata))
 
     async def delete(self, session_id: str) -> None:
         with self._lock:
@@ -128,7 +129,8 @@ class MemoryStore(Store):
             session = self._get(session_id)
             if key in session.keys or key in session.inbox:
                 return False
-            require_room(session_id, len(session.inbox), item)
+            if len(session.inbox) >= room_for(item):
+                raise inbox_full(session_id)
             session.inbox[key] = item
             session.inbox_version += 1
         self._watchers.notify(session_id, "inbox")

@@ -1,21 +1,22 @@
-"""Who in this process wants to hear of changes to which session."""
+"""Who in this process wants to hear of which session."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Generic, TypeVar
 
 from perdure.ports.store import Change
 
-Notify = Callable[[Change], None]
+T = TypeVar("T")
 
 
-class Watchers:
+class Watchers(Generic[T]):
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._by_session: dict[str, dict[Notify, asyncio.AbstractEventLoop]] = {}
+        self._by_session: dict[str, dict[Callable[[T], None], asyncio.AbstractEventLoop]] = {}
 
-    def add(self, session_id: str, notify: Notify) -> Callable[[], None]:
+    def add(self, session_id: str, notify: Callable[[T], None]) -> Callable[[], None]:
         def remove() -> None:
             with self._lock:
                 watchers = {key: loop for key, loop in self._by_session.pop(session_id, {}).items() if key != notify}
@@ -29,17 +30,44 @@ class Watchers:
     def __bool__(self) -> bool:
         return bool(self._by_session)
 
+    def __contains__(self, session_id: str) -> bool:
+        with self._lock:
+            return session_id in self._by_session
+
     def session_ids(self) -> list[str]:
         with self._lock:
             return list(self._by_session)
 
-    def notify(self, session_id: str, change: Change) -> None:
+    def notify(self, session_id: str, word: T) -> None:
         """Safe from any thread."""
         with self._lock:
             watchers = self._by_session.get(session_id, {})
         for notify, loop in watchers.items():
             if loop is asyncio._get_running_loop():
-                notify(change)
+                notify(word)
             else:
                 with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(notify, change)
+                    loop.call_soon_threadsafe(self._deliver, session_id, notify, word)
+
+    def _deliver(self, session_id: str, notify: Callable[[T], None], word: T) -> None:
+        with self._lock:
+            is_watching = notify in self._by_session.get(session_id, ())
+        if is_watching:
+            notify(word)
+
+
+class Versions:
+    """Turns readings of each session's head and inbox version into word of what has changed."""
+
+    def __init__(self, watchers: Watchers[Change]) -> None:
+        self._watchers = watchers
+        self._seen: Mapping[str, tuple[int, int]] = {}
+
+    def compare(self, session_ids: list[str], found: Mapping[str, tuple[int, int]]) -> None:
+        before, self._seen = self._seen, found
+        for session_id in session_ids:
+            old, new = before.get(session_id), found.get(session_id)
+            if old is None or new is None or old[1] != new[1]:
+                self._watchers.notify(session_id, "inbox")
+            elif old != new:
+                self._watchers.notify(session_id, "journal")

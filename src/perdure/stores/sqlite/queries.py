@@ -15,13 +15,14 @@ from perdure.ports.store import (
     Query,
     SessionInfo,
     Tail,
+    inbox_full,
     lease_lost,
+    lost_entries,
     no_such_session,
-    require_room,
+    room_for,
 )
 from perdure.stores.labels import labels
 from perdure.stores.sqlite.owners import Owners
-from perdure.types.errors import StoreError
 from perdure.types.text import now_ms
 
 _INFO = "id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms"
@@ -38,7 +39,8 @@ def _row(db: Connection, session_id: str, columns: str = "n") -> Any:
 
 
 def _info(row: tuple[Any, ...]) -> SessionInfo:
-    return SessionInfo(*row[:3], msgspec.json.decode(row[3]), *row[4:])
+    session_id, agent, status, metadata, *rest = row
+    return SessionInfo(session_id, agent, status, msgspec.json.decode(metadata), *rest)
 
 
 def _encode(db: Connection, n: int, item: Entry | InboxItem) -> str:
@@ -72,7 +74,7 @@ def _label(db: Connection, n: int, metadata: dict[str, Any]) -> None:
 
 
 def create(db: Connection, sessions: Sequence[NewSession]) -> bool:
-    if any(info(db, new.info.id) for new in sessions):
+    if len({new.info.id for new in sessions if not info(db, new.info.id)}) < len(sessions):
         return False
     for new in sessions:
         row = msgspec.structs.asdict(new.info) | {"metadata": _text(new.info.metadata), "entries": len(new.entries)}
@@ -140,7 +142,7 @@ def read(db: Connection, session_id: str, seqs: Sequence[int]) -> list[Entry]:
         which, values = "seq IN (SELECT value FROM json_each(?))", (_text(seqs),)  # type: ignore[assignment]
     rows = db.execute(f"SELECT body FROM entries WHERE session = ? AND {which} ORDER BY seq", (n, *values)).fetchall()
     if len(rows) != len(seqs):
-        raise StoreError(f"The journal of session {session_id!r} has lost entries. Restore a backup of the store.")
+        raise lost_entries(session_id)
     return [_decode(db, n, body) for (body,) in rows]
 
 
@@ -174,7 +176,8 @@ def post(db: Connection, session_id: str, key: str, item: InboxItem) -> bool:
     n, waiting = _row(db, session_id, "n, (SELECT count(*) FROM inbox WHERE session = sessions.n)")
     if _find(db, n, key):
         return False
-    require_room(session_id, waiting, item)
+    if waiting >= room_for(item):
+        raise inbox_full(session_id)
     _add_to_inbox(db, n, key, item)
     db.execute("UPDATE sessions SET inbox_version = inbox_version + 1 WHERE n = ?", (n,))
     return True

@@ -10,39 +10,41 @@ from perdure.journal.entries import Entry, InboxItem
 from perdure.ports.store import Change, Commit, Lease, NewSession, Query, SessionInfo, Store, Tail
 from perdure.stores.sqlite import queries
 from perdure.stores.sqlite.worker import Access, Worker
-from perdure.stores.watchers import Watchers
+from perdure.stores.watchers import Versions, Watchers
 from perdure.tools.threads import in_thread
+from perdure.types.errors import StoreError
 
 
 class _Poll:
-    """Notices what other connections have committed, since SQLite cannot tell us."""
+    """Notices what other connections have committed, since SQLite cannot tell us, and retries failed releases."""
 
-    def __init__(self, watchers: Watchers) -> None:
+    def __init__(self, watchers: Watchers[Change]) -> None:
         self._watchers = watchers
+        self.unreleased: list[Lease] = []
         self._stamp: object = None
-        self._seen: dict[str, tuple[int, int]] = {}
+        self._versions = Versions(watchers)
 
     def __call__(self) -> Callable[[Connection], None] | None:
-        return self._check if self._watchers else None
+        return self._check if self._watchers or self.unreleased else None
 
     def _check(self, db: Connection) -> None:
+        unreleased = self.unreleased
+        while unreleased:
+            queries.release(db, unreleased[0])
+            del unreleased[0]
         stamp = (db, db.execute("PRAGMA data_version").fetchone())
         if stamp == self._stamp:
             return
         session_ids = self._watchers.session_ids()
-        before, self._seen, self._stamp = self._seen, queries.versions(db, session_ids), stamp
-        for session_id in session_ids:
-            old, new = before.get(session_id), self._seen.get(session_id)
-            if old is None or new is None or old[1] != new[1]:
-                self._watchers.notify(session_id, "inbox")
-            elif old != new:
-                self._watchers.notify(session_id, "journal")
+        self._versions.compare(session_ids, queries.versions(db, session_ids))
+        self._stamp = stamp
 
 
 class SqliteStore(Store):
     def __init__(self, path: str | Path) -> None:
-        self._watchers = Watchers()
-        self._worker = Worker(Path(path).expanduser().resolve(), _Poll(self._watchers))
+        self._watchers: Watchers[Change] = Watchers()
+        self._poll = _Poll(self._watchers)
+        self._worker = Worker(Path(path).expanduser().resolve(), self._poll)
         self._submit = self._worker.submit
 
     async def create(self, sessions: Sequence[NewSession]) -> bool:
@@ -95,7 +97,11 @@ class SqliteStore(Store):
 
     async def release(self, lease: Lease) -> None:
         self._worker.owners.give_up(lease.epoch)  # so this process can take it again even if the write fails
-        await self._submit(Access.WRITE, queries.release, lease)
+        try:
+            await self._submit(Access.WRITE, queries.release, lease)
+        except StoreError:
+            self._poll.unreleased.append(lease)
+            raise
 
     async def append(self, lease: Lease, commit: Commit) -> int:
         version = await self._submit(Access.SYNC if commit.sync else Access.WRITE, queries.append, lease, commit)
@@ -108,4 +114,5 @@ class SqliteStore(Store):
         return stop
 
     async def close(self) -> None:
+        self._poll.unreleased = []  # closing ends them all
         await in_thread(self._worker.close)

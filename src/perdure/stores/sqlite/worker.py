@@ -48,7 +48,7 @@ class _Job(Struct):
 
 class Worker:
     def __init__(self, path: Path, poll: Callable[[], Callable[[sqlite3.Connection], None] | None]) -> None:
-        """`poll` is asked often, and answers with what to read, or with None while nothing is being watched."""
+        """`poll` is asked often, and answers with a chore, or with None while there is none."""
         self.owners = Owners(path)
         self._path = path
         self._poll = poll
@@ -88,9 +88,9 @@ class Worker:
                 del batch
             if (now := time.monotonic()) - last_poll >= POLL_SECONDS:
                 last_poll = now
-                if reading := self._poll():
+                if chore := self._poll():
                     with self._using_db, suppress(sqlite3.Error, AgentError):  # a job will meet it, and report it
-                        reading(self._connection())
+                        chore(self._connection())
             with self._starting:  # an idle store has no thread, so one that is dropped is freed
                 if now - last_job > _IDLE_SECONDS and self._jobs.empty() and not self._poll():
                     self._running = False
@@ -105,18 +105,26 @@ class Worker:
         if not jobs:
             return
         with self._using_db:
-            try:
-                self._transact(self._connection(), jobs)
-            except Exception as error:
-                self._disconnect()  # which rolls back
-                for job in jobs:
-                    job.error = error if isinstance(error, AgentError) else explain(error, self._path)
+            self._attempt(jobs)
         by_loop = defaultdict(list)
         for job in jobs:
             by_loop[job.future.get_loop()].append(job)
         for loop, done in by_loop.items():
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(_deliver, done)
+
+    def _attempt(self, jobs: list[_Job]) -> None:
+        try:
+            self._transact(self._connection(), jobs)
+        except Exception as error:
+            self._disconnect()  # which rolls back
+            is_shared = len(jobs) == 1 or isinstance(error, AgentError | sqlite3.OperationalError)
+            for job in jobs:
+                if is_shared:
+                    job.error = error if isinstance(error, AgentError) else explain(error, self._path)
+                else:  # one job's bad data must not fail the others
+                    job.error = None
+                    self._attempt([job])
 
     def _transact(self, db: sqlite3.Connection, jobs: list[_Job]) -> None:
         access = max(job.access for job in jobs)

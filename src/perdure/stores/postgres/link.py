@@ -1,0 +1,80 @@
+"""The thread that talks to PostgreSQL.
+
+It has an event loop of its own, so leases are renewed even while user code blocks the caller's, and one pool serves
+every loop in the process.
+"""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from perdure.ports.store import Change
+from perdure.stores.postgres.address import Address
+from perdure.stores.postgres.database import Database
+from perdure.stores.postgres.leases import Leases
+from perdure.stores.postgres.radio import Radio
+from perdure.stores.watchers import Watchers
+from perdure.types.errors import StoreError
+
+T = TypeVar("T")
+_open: set["Link"] = set()  # a forked child keeps its parent's, since freeing one would disturb the parent's sockets
+
+
+class Link:
+    def __init__(self, address: Address, watchers: Watchers[Change], listeners: Watchers[str]) -> None:
+        self.pid = os.getpid()
+        self.database = Database(address)
+        self.leases = Leases(self.database)
+        self.radio = Radio(self.database, watchers, listeners)
+        self.closed: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._loop = asyncio.SelectorEventLoop()
+        self._closing = asyncio.Event()
+        self._lock = threading.Lock()
+        self._is_open = True
+        _open.add(self)
+        threading.Thread(target=self._serve, name="perdure-postgres", daemon=True).start()
+
+    def _serve(self) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._until_closed())
+        finally:
+            _open.discard(self)
+            self.closed.set_result(None)
+
+    async def _until_closed(self) -> None:
+        await self._closing.wait()
+        await self.leases.close()
+        await self.radio.close()
+        await self.database.close()
+
+    def soon(self, function: Callable[..., None], *arguments: Any) -> None:
+        with self._lock:
+            if self._is_open:
+                self._loop.call_soon_threadsafe(function, *arguments)
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._lock:
+            if not self._is_open:
+                work.close()
+                raise self._closed_error()
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise self._closed_error() from None
+
+    def _closed_error(self) -> StoreError:
+        return StoreError(f"The store {self.database.address} was closed while it was in use")
+
+    def close(self) -> None:
+        """Returns at once; `closed` tells when it is done."""
+        if self.pid == os.getpid():
+            self.soon(self._closing.set)
+            with self._lock:
+                self._is_open = False

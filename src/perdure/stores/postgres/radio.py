@@ -1,0 +1,176 @@
+"""Word between processes, by LISTEN and NOTIFY. Any of it may be lost, so a slow poll stands behind it.
+
+A transaction that notifies holds a lock on the whole server until its commit is on disk. Word is therefore sent after
+the write that it is about, in batches, by statements that have nothing to sync.
+"""
+
+import asyncio
+import hashlib
+import time
+from collections import defaultdict
+from contextlib import suppress
+
+import psycopg
+
+from perdure.ports.store import Change
+from perdure.stores.postgres.database import RETRY_SECONDS, Connection, Database, rows
+from perdure.stores.watchers import Versions, Watchers
+from perdure.types.errors import StoreError
+
+POLL_SECONDS = 2.0
+_PAUSE_SECONDS = 0.005  # between batches
+_PAYLOAD = 7_900  # PostgreSQL's limit is 8,000 bytes
+_CHANGES, _LIVE = "perdure_", "perdure_live_"
+_NOTIFY = "SELECT count(pg_notify(channel, payload)) FROM unnest(%b::text[], %b::text[]) AS word (channel, payload)"
+_VERSIONS = "SELECT id, head, inbox_version FROM perdure.sessions WHERE id = ANY (%b::text[])"
+
+
+def _channel(kind: str, session_id: str) -> str:
+    return kind + hashlib.sha256(session_id.encode(errors="replace")).hexdigest()[:24]
+
+
+class Radio:
+    """Each session has a channel for changes and one for live text, so a process hears only what it asked for."""
+
+    def __init__(self, database: Database, watchers: Watchers[Change], listeners: Watchers[str]) -> None:
+        self._database = database
+        self._watchers, self._listeners = watchers, listeners
+        self._versions = Versions(watchers)
+        self._tuned: dict[str, str] = {}  # session ids by channel
+        self._to_tune: set[str] = set()
+        self._changes: set[tuple[str, Change]] = set()
+        self._live: dict[str, list[str]] = defaultdict(list)
+        self._live_in_flight: dict[str, list[str]] = {}
+        self._sent = asyncio.Event()  # replaced after each batch
+        self._news = asyncio.Event()
+        self._is_connected = False
+        self._task: asyncio.Task[None] | None = None
+
+    def tune(self, session_id: str) -> None:
+        """Start or stop listening for a session, as its watchers and listeners now require."""
+        self._to_tune.add(session_id)
+        self._wake()
+
+    def announce(self, session_id: str, change: Change) -> None:
+        self._watchers.notify(session_id, change)
+        self._changes.add((session_id, change))
+        self._wake()
+
+    def broadcast(self, session_id: str, text: str) -> None:
+        """`text` is ASCII. Listeners get it in order, but cut and joined anywhere."""
+        if self._is_connected:
+            self._live[session_id].append(text)
+        self._wake()
+
+    async def flush(self, session_id: str | None = None) -> None:
+        """Wait until what has been broadcast for this session, or else all word, is sent or lost."""
+        for _ in range(2):  # the batch in flight, and the next
+            if session_id in self._live or session_id in self._live_in_flight or (not session_id and self._task):
+                self._news.set()
+                await self._sent.wait()
+
+    def _wake(self) -> None:
+        self._task = self._task or asyncio.create_task(self._stay_connected())
+        self._news.set()
+
+    async def _stay_connected(self) -> None:
+        while True:
+            with suppress(psycopg.Error, StoreError):  # whoever reads or writes will meet it, and report it
+                await self._database.run(rows, "SELECT 1")  # sets the schema up
+                async with await self._database.connect() as db:
+                    await self._serve(db)
+            self._is_connected = False
+            self._live.clear()
+            self._finish_batch()
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _serve(self, db: Connection) -> None:
+        own_pid = db.info.backend_pid
+        db.add_notify_handler(lambda word: self._hear(word.channel, word.payload, word.pid == own_pid))
+        self._is_connected, self._tuned = True, {}
+        self._to_tune.update(self._watchers.session_ids(), self._listeners.session_ids())
+        next_poll = time.monotonic() + POLL_SECONDS
+        while True:
+            self._news.clear()
+            await self._retune(db)
+            await self._send(db)
+            if time.monotonic() >= next_poll:
+                next_poll = time.monotonic() + POLL_SECONDS
+                if session_ids := self._watchers.session_ids():
+                    found = await rows(db, _VERSIONS, [session_ids])
+                    self._versions.compare(session_ids, {row[0]: row[1:] for row in found})
+            await self._listen(db, next_poll - time.monotonic())
+
+    async def _listen(self, db: Connection, seconds: float) -> None:
+        """Take in word until there is something to do."""
+
+        def read() -> None:
+            try:
+                db.pgconn.consume_input()
+            except psycopg.Error:
+                loop.remove_reader(socket)
+                self._news.set()
+            while (word := db.pgconn.notifies()) and db.pgconn.notify_handler:
+                db.pgconn.notify_handler(word)
+
+        loop, socket = asyncio.get_running_loop(), db.fileno()
+        loop.add_reader(socket, read)
+        timer = loop.call_later(seconds, self._news.set)
+        try:
+            await asyncio.sleep(_PAUSE_SECONDS)
+            await self._news.wait()
+        finally:
+            timer.cancel()
+            loop.remove_reader(socket)
+        if db.closed:
+            raise psycopg.OperationalError("the connection is lost")
+
+    def _hear(self, channel: str, payload: str, is_own: bool) -> None:
+        if (session_id := self._tuned.get(channel)) is None:
+            return
+        if channel.startswith(_LIVE):
+            self._listeners.notify(session_id, payload.partition(" ")[2])
+        elif not is_own:
+            self._watchers.notify(session_id, "journal" if payload == "journal" else "inbox")
+
+    async def _retune(self, db: Connection) -> None:
+        session_ids, self._to_tune, commands = self._to_tune, set(), []
+        for session_id in session_ids:
+            for kind, audience in ((_CHANGES, self._watchers), (_LIVE, self._listeners)):
+                channel = _channel(kind, session_id)
+                if session_id in audience and channel not in self._tuned:
+                    self._tuned[channel] = session_id
+                    commands.append(f"LISTEN {channel}")
+                elif session_id not in audience and channel in self._tuned:
+                    del self._tuned[channel]
+                    commands.append(f"UNLISTEN {channel}")
+        if commands:
+            await db.execute(";".join(commands).encode(), prepare=False)
+        for session_id in session_ids:  # something may have happened before the LISTEN
+            self._watchers.notify(session_id, "inbox")
+
+    async def _send(self, db: Connection) -> None:
+        changes, self._changes = self._changes, set()
+        self._live_in_flight, self._live = self._live, defaultdict(list)
+        words: list[tuple[str, str]] = []
+        for session_id, pieces in self._live_in_flight.items():
+            channel, text = _channel(_LIVE, session_id), "".join(pieces)
+            # Numbered, since equal payloads in one transaction are delivered once.
+            words += [(channel, f"{at} {text[at : at + _PAYLOAD]}") for at in range(0, len(text), _PAYLOAD)]
+        words += [(_channel(_CHANGES, session_id), change) for session_id, change in changes]
+        if words:
+            await rows(db, _NOTIFY, [list(column) for column in zip(*words, strict=True)])
+        self._finish_batch()
+
+    def _finish_batch(self) -> None:
+        self._live_in_flight = {}
+        self._sent.set()
+        self._sent = asyncio.Event()
+
+    async def close(self) -> None:
+        if self._task is not None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self.flush()
+            self._task.cancel()
+            await asyncio.wait([self._task])

@@ -1,0 +1,133 @@
+"""The queries. Each takes what it needs in one statement, and so sees one moment."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+
+from perdure.journal import codec
+from perdure.journal.entries import Entry, InboxItem
+from perdure.ports.store import Query, SessionInfo, Tail, lost_entries, no_such_session
+from perdure.stores.labels import labels
+from perdure.stores.postgres.database import Connection, rows
+
+_INFO = "id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms"
+_UNFINISHED = """n IN (
+    SELECT n FROM perdure.sessions WHERE status = 'running' AND parent IS NULL
+    UNION SELECT session FROM perdure.inbox WHERE type != 'steered'
+)"""
+_UNFINISHED_CHILD = (
+    "(status = 'running' OR EXISTS (SELECT FROM perdure.inbox WHERE session = s.n AND type != 'steered'))"
+)
+_BODIES = "ARRAY(SELECT body FROM perdure.entries WHERE session = s.n AND {} ORDER BY seq)"
+_INBOX = "ARRAY(SELECT ARRAY[key, body] FROM perdure.inbox WHERE session = s.n ORDER BY n)"
+_FIND = """
+(SELECT seq FROM perdure.entries WHERE session = s.n AND key = %s),
+coalesce(
+    (SELECT body FROM perdure.entries WHERE session = s.n AND key = %s),
+    (SELECT body FROM perdure.inbox WHERE session = s.n AND key = %s)
+)"""
+# Prompts behind a run that waits for a person are not work; a decision or an interrupt for that run is.
+_CLAIM_UNATTENDED = f"""
+WITH unattended AS (
+    SELECT n, next.agent FROM perdure.sessions s, LATERAL (
+        SELECT coalesce(
+            CASE WHEN status NOT IN ('running', 'paused') THEN
+                (SELECT agent FROM perdure.inbox WHERE session = s.n AND agent IS NOT NULL ORDER BY n LIMIT 1)
+            END,
+            run_agent, s.agent
+        ) AS agent
+    ) next
+    WHERE {_UNFINISHED} AND parent IS NULL AND quiet_since < now() - %s AND next.agent = ANY (%b::text[])
+        AND (status != 'paused' OR EXISTS (
+            SELECT FROM perdure.inbox WHERE session = s.n AND type IN ('approval_decided', 'interrupt')
+        ))
+        AND NOT perdure.is_held(epoch)
+    ORDER BY quiet_since LIMIT %s FOR NO KEY UPDATE OF s SKIP LOCKED
+)
+UPDATE perdure.sessions s SET quiet_since = now() FROM unattended WHERE s.n = unattended.n
+RETURNING s.id, unattended.agent
+"""
+
+
+async def _row(db: Connection, session_id: str, columns: str, *values: Any) -> Any:
+    found = await rows(db, f"SELECT {columns} FROM perdure.sessions s WHERE id = %s", (*values, session_id))
+    if not found:
+        raise no_such_session(session_id)
+    return found[0]
+
+
+async def _decode(db: Connection, n: int, bodies: list[str]) -> list[Any]:
+    wanted: list[str] = []
+    items = [codec.decode(body, wanted.append) for body in bodies]
+    if not wanted:
+        return items
+    sql = "SELECT hash, data FROM perdure.media_uses JOIN perdure.media USING (hash)"
+    media = dict(await rows(db, f"{sql} WHERE session = %s AND hash = ANY (%b::text[])", (n, wanted)))
+    return [codec.decode(body, media.get) for body in bodies]
+
+
+def _info(row: tuple[Any, ...]) -> SessionInfo:
+    session_id, agent, status, metadata, *rest = row
+    return SessionInfo(session_id, agent, status, msgspec.json.decode(metadata), *rest)
+
+
+async def info(db: Connection, session_id: str) -> SessionInfo | None:
+    return next(map(_info, await rows(db, f"SELECT {_INFO} FROM perdure.sessions WHERE id = %s", [session_id])), None)
+
+
+def listing(query: Query, before: int | None = None) -> tuple[str, list[Any]]:
+    given = [("parent = %s", query.parent), ("status = %s", query.status), ("agent = %s", query.agent)]
+    given += [("n IN (SELECT session FROM perdure.labels WHERE label = %s)", one) for one in labels(query.metadata)]
+    pairs = [pair for pair in (*given, ("n < %s", before)) if pair[1] is not None]
+    conditions = [condition for condition, _ in pairs]
+    if query.parent is None:
+        conditions.append("parent IS NULL")
+    if query.unfinished:
+        conditions.append(_UNFINISHED if query.parent is None else _UNFINISHED_CHILD)
+    sql = f"SELECT {_INFO} FROM perdure.sessions s WHERE {' AND '.join(conditions)} ORDER BY n DESC LIMIT %s"
+    return sql, [*(value for _, value in pairs), query.limit]
+
+
+async def sessions(db: Connection, query: Query) -> list[SessionInfo]:
+    sql, values = listing(query, None if query.after is None else (await _row(db, query.after, "n"))[0])
+    cursor = await db.execute(sql.encode(), values, prepare=False)  # the best plan depends on the values
+    return list(map(_info, await cursor.fetchall()))
+
+
+async def read(db: Connection, session_id: str, seqs: Sequence[int]) -> list[Entry]:
+    if isinstance(seqs, range):
+        which = _BODIES.format("seq >= %s::bigint AND seq < %s::bigint")
+        n, head, bodies = await _row(db, session_id, f"n, head, {which}", seqs.start, seqs.stop)
+        expected = len(range(max(seqs.start, 1), min(seqs.stop, head + 1)))
+    else:
+        seqs = [seq for seq in seqs if 0 < seq < 2**31]
+        n, head, bodies = await _row(db, session_id, f"n, head, {_BODIES.format('seq = ANY (%s::integer[])')}", seqs)
+        expected = sum(seq <= head for seq in seqs)
+    if len(bodies) != expected:
+        raise lost_entries(session_id)
+    return await _decode(db, n, bodies)
+
+
+async def tail(db: Connection, session_id: str, after: int | None) -> Tail:
+    columns = f"n, head, inbox_version, {_BODIES.format('seq > %s::bigint')}, {_INBOX}"
+    n, head, version, bodies, inbox = await _row(db, session_id, columns, 2**31 if after is None else after)
+    if after is not None and len(bodies) < head - after:
+        raise lost_entries(session_id)
+    items = await _decode(db, n, [*bodies, *(body for _, body in inbox)])
+    return Tail(items[: len(bodies)], dict(zip((key for key, _ in inbox), items[len(bodies) :], strict=True)), version)
+
+
+async def snapshot(db: Connection, session_id: str) -> bytes | None:
+    body: bytes | None = (await _row(db, session_id, "(SELECT body FROM perdure.snapshots WHERE session = s.n)"))[0]
+    return body
+
+
+async def find(db: Connection, session_id: str, key: str) -> tuple[int | None, InboxItem] | None:
+    n, seq, body = await _row(db, session_id, f"n, {_FIND}", key, key, key)
+    return None if body is None else (seq, (await _decode(db, n, [body]))[0])
+
+
+async def claim_unattended(db: Connection, agents: list[str], quiet: timedelta, limit: int) -> list[tuple[str, str]]:
+    return await rows(db, _CLAIM_UNATTENDED, (quiet, agents, limit))

@@ -1,0 +1,38 @@
+import asyncio
+import inspect
+
+from perdure.journal import entries as e
+from perdure.ports.store import Commit, NewSession, SessionInfo
+from perdure.types.messages import Message
+
+
+def new(session_id, entries=(), inbox=None, agent="agent", **info):
+    return NewSession(SessionInfo(session_id, agent, **info), entries, inbox or {})
+
+
+def prompt(run_id, text="hello"):
+    return e.RunStarted(run_id, "agent", Message.user(text))
+
+
+def steer(text="more"):
+    return e.Steered(Message.user(text))
+
+
+def notes(*texts):
+    return [e.InstructionsChanged(str(text), at=1) for text in texts]
+
+
+def commit(head, entries, status="running", **more):
+    return Commit(head, entries, status, more.pop("total_tokens", 0), **more)
+
+
+async def leased(store, session_id="s"):
+    assert await store.create([new(session_id)])
+    return await store.acquire(session_id)
+
+
+async def eventually(check, seconds=30):
+    async with asyncio.timeout(seconds):
+        while not (result := await value if inspect.isawaitable(value := check()) else value):
+            await asyncio.sleep(0.02)
+    return result
