@@ -1,4 +1,8 @@
+import os
+import socket
+import subprocess
 import sys
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -6,6 +10,7 @@ import pytest
 from perdure.context import AgentContext
 from perdure.mcp import MCPServer
 from tests.support.needs import ROOT, missing
+from tests.workspace.processes import eventually
 
 PEER = str(Path(__file__).with_name("peer.py"))
 
@@ -29,3 +34,25 @@ async def call(tool, /, **arguments):
 def peer(tmp_path):
     """Makes servers whose command lines hold `tmp_path`, by which their processes are found."""
     return lambda **options: MCPServer(sys.executable, PEER, tmp_path, **options)
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@asynccontextmanager
+async def listening(command, port):
+    """Runs a server until the block ends, and then kills it."""
+
+    def is_up():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen(command, env={**os.environ, "PORT": str(port)}) as process:
+        try:
+            await eventually(is_up)
+            yield
+        finally:
+            process.kill()

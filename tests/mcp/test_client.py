@@ -2,10 +2,8 @@ import asyncio
 import gc
 import os
 import signal
-import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager
 
 import pytest
 from aiohttp import web
@@ -13,7 +11,7 @@ from aiohttp import web
 from perdure.context import AgentContext
 from perdure.mcp import MCPServer
 from perdure.types.errors import ConfigError, ToolError, UnknownOutcomeError
-from tests.mcp.conftest import PEER, call, tools_of
+from tests.mcp.conftest import PEER, call, listening, tools_of
 from tests.workspace.processes import eventually, long_sleep, running
 
 
@@ -147,24 +145,8 @@ async def test_no_server_outlives_a_killed_client():
     await eventually(lambda: not running(seconds))
 
 
-@pytest.fixture
-def port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@asynccontextmanager
-async def http_peer(folder, port, *options):
-    def listening():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    with subprocess.Popen([sys.executable, PEER, folder, str(port), *options]) as process:
-        try:
-            await eventually(listening)
-            yield
-        finally:
-            process.kill()
+def http_peer(folder, port, *options):
+    return listening([sys.executable, PEER, folder, str(port), *options], port)
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"], ids=["stateless", "with sessions"])

@@ -46,6 +46,17 @@ def test_a_file_as_people_write_it(load, encoding, monkeypatch, tmp_path):
     assert servers["older"].sse
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [("$DUMMY", "a$HOME"), ("{env:DUMMY}", "a$HOME"), ("$DUMMY:/bin", "a$HOME:/bin"), ("pa$$word", "pa$$word")],
+)
+def test_other_programs_variables(load, monkeypatch, written, meant):
+    monkeypatch.setenv("DUMMY", "a$HOME")
+    [server] = load({"one": {"command": "sh", "args": ["-c", "echo $DUMMY"], "env": {"KEY": written}}})
+    assert server._endpoint.env == {"KEY": meant}
+    assert server._endpoint.words[-1] == "echo $DUMMY"
+
+
 ONE = {"one": {"command": "x"}}
 
 
@@ -64,6 +75,7 @@ def test_a_program_whose_path_has_a_space(load, tmp_path):
     [
         (b'/* a\nb */ {"mcpServers": {\n"a" {}}}', "line 3, column 5: not valid JSON"),
         (b"", "not valid JSON"),
+        (b'"mcpServers": {}', 'not valid JSON: Extra data. Expected {"mcpServers"'),
         (b"[" * 100_000, "nested too deeply|not valid JSON"),
         (b"\0\1\2", "not a JSON text file"),
         ([], "names no MCP servers"),

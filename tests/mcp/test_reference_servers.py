@@ -1,10 +1,12 @@
 import json
 import subprocess
 
+import pytest
+
 from perdure.mcp import MCPServer, load_servers
 from perdure.outputs import ErrorOutputModel, MediaOutputModel, TextOutputModel
 from perdure.types.messages import MediaPart
-from tests.mcp.conftest import call, reference, tools_of
+from tests.mcp.conftest import call, listening, reference, tools_of
 from tests.support.needs import program
 
 
@@ -42,3 +44,24 @@ async def test_filesystem_and_git_from_a_file(tmp_path):
         await call(tools["write_file"], path=str(tmp_path / "made.txt"), content="hi")
         assert "made.txt" in (await call(tools["git_status"], repo_path=str(tmp_path))).content
         assert [name for name, tool in tools.items() if tool.repeatable] == ["git_status"]
+
+
+# The server takes no host, and would listen on every interface.
+ON_LOOPBACK = """
+const { Server } = require("node:net"), listen = Server.prototype.listen;
+Server.prototype.listen = function (port, ...rest) { return listen.call(this, Number(port), "127.0.0.1", ...rest); };
+"""
+
+
+@pytest.mark.parametrize(("kind", "path"), [("streamableHttp", "mcp"), ("sse", "sse")])
+async def test_everything_over_http_through_a_restart(tmp_path, port, kind, path):
+    (tmp_path / "loopback.cjs").write_text(ON_LOOPBACK)
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"all": {"url": f"http://127.0.0.1:{port}/{path}"}}}))
+    command = [program("node"), "--require", tmp_path / "loopback.cjs", reference("everything"), kind]
+    [server] = load_servers(tmp_path / "mcp.json")
+    async with server:
+        for _ in range(2):
+            async with listening(command, port):
+                tools = await tools_of(server)
+                assert (await call(tools["echo"], message="hi")).content == "Echo: hi"
+                assert any(isinstance(item, MediaOutputModel) for item in (await call(tools["get-tiny-image"])).items)

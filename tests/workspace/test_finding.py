@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -8,6 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from perdure.workspace import GlobTool, GrepTool, ListDirectoryTool
+from perdure.workspace.standalone.search import matching_lines
 from perdure.workspace.standalone.walk import walk
 from tests.support.needs import program
 from tests.workspace.conftest import fill
@@ -87,8 +89,21 @@ def test_grep_options(root, call):
     assert call("grep", pattern="^run$") == "src/b.md:1:run"
     assert call("grep", pattern="run", glob="*.py", ignore_case=True) == "a.py:1:def Run():\na.py:2:    run(1)"
     assert call("grep", pattern="run(", literal=True) == "a.py:2:    run(1)"
+    assert "It is a binary file, and was not searched" in call("grep", pattern="run", path="c.bin")
     assert "The pattern is not valid: missing )" in call("grep", pattern="run(")
     assert call("grep", pattern="x", path="srcs").endswith("Did you mean src?")
+
+
+ATOMS = ["a", "b", " ", ".*", "^", "$", "|", r"\A", r"\Z", r"\b", r"\s*", r"\w+", "[^a]*+", r"(?!\s)", r"(?<!\s)"]
+
+
+@given(st.lists(st.sampled_from(ATOMS), min_size=1, max_size=3), st.lists(st.text("ab \n", min_size=1), max_size=3))
+@example([r"\A", "b"], ["a\nb\n"])
+@example(["a", r"(?!\s)"], ["a\nb\n"])
+def test_grep_finds_what_a_search_of_each_line_would(atoms, pieces):
+    pattern, lines = "".join(atoms), "".join(pieces).splitlines()
+    expected = [(number, line) for number, line in enumerate(lines, 1) if re.search(pattern, line)]
+    assert list(matching_lines(iter(pieces), re.compile(pattern, re.MULTILINE))) == expected
 
 
 def test_a_list_that_is_cut_short_says_so(root, call):

@@ -1,5 +1,6 @@
 import asyncio
 import codecs
+import json
 import os
 import re
 import subprocess
@@ -133,3 +134,21 @@ def test_a_preview_shows_the_change_and_makes_none(root, tools):
     assert tools["shell"].preview({"command": "touch made"}).content == "touch made"
     assert "No match" in tools["edit_file"].preview({"path": "a.txt", "old_text": "?", "new_text": "!"}).message
     assert [(file.name, file.read_text()) for file in root.iterdir()] == [("a.txt", "old\n")]
+
+
+@pytest.mark.parametrize(
+    ("saved", "shown"),
+    [
+        ("  café\u00a0noir", r'"  café\u00a0noir"'),
+        ("  cafe\u0301 noir", r'"  cafe\u0301 noir"'),
+        ("  café\u200b noir", r'"  café\u200b noir"'),
+        ("  café noir  ", '"  café noir  "'),
+        ("\tcafé noir", r'"\tcafé noir"'),
+    ],
+)
+def test_a_difference_that_cannot_be_seen_is_spelt_out(root, saved, shown):
+    fill(root, {"a.txt": f"menu\nthe drinks:\n{saved}\nend\n"})
+    edit = EditFileTool(root).execute
+    assert edit(path="a.txt", old_text="drinks:\n  café noir\nend", new_text="x").message.endswith(f"Line 3 is {shown}")
+    edit(path="a.txt", old_text=json.loads(shown), new_text="tea")
+    assert (root / "a.txt").read_text() == "menu\nthe drinks:\ntea\nend\n"

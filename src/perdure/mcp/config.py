@@ -18,17 +18,22 @@ MAX_FILE_BYTES = 16 << 20
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])")
-_VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]+?)(?::-([^{}]*))?\}")
+_VARIABLE = re.compile(r"(?:\$\{(?:env:)?|\{env:)(?P<name>[^{}]+?)(?::-(?P<default>[^{}]*))?\}|\$(?P<bare>\w+)")
+_SHAPE = 'Expected {"mcpServers": {"NAME": {"command": "..."}}}'
+_SETTINGS_FOLDERS = (".vscode", ".cursor", ".gemini", ".roo")  # a file in one speaks of the folder above
 _URL_KEYS = ("url", "serverUrl", "httpUrl")
 _TRANSPORTS = {"", "stdio", "local", "remote", "http", "streamablehttp", "sse"}
 
 
 def load_servers(path: str | os.PathLike[str]) -> list[MCPServer]:
-    """The enabled servers of a JSON file, none of them started yet."""
+    """The enabled servers of an `mcpServers` JSON file: `Agent(model, tools=load_servers("mcp.json"))`.
+
+    None is started until an agent lists its tools, and none needs closing. A mistake in the file raises `ConfigError`.
+    """
     require_sdk()
     file = Path(path).expanduser()
     folder = file.absolute().parent
-    project = folder.parent if folder.name in (".vscode", ".cursor") else folder
+    project = folder.parent if folder.name in _SETTINGS_FOLDERS else folder
     variables = {**os.environ, "workspaceFolder": str(project), "userHome": os.path.expanduser("~")}
     servers = []
     for name, entry in _entries(file).items():
@@ -51,7 +56,7 @@ def _entries(file: Path) -> dict[str, Any]:
                 return entries
         if any(isinstance(entry, dict) and entry.keys() & {"command", *_URL_KEYS} for entry in section.values()):
             return dict(section)
-    raise ConfigError(f'{file} names no MCP servers. Expected {{"mcpServers": {{"NAME": {{"command": "..."}}}}}}')
+    raise ConfigError(f"{file} names no MCP servers. {_SHAPE}")
 
 
 def _parse(file: Path) -> Any:
@@ -69,7 +74,9 @@ def _parse(file: Path) -> Any:
     try:
         return json.loads(text, parse_int=str, parse_float=str)  # a number in args or env is passed as it was written
     except json.JSONDecodeError as error:
-        raise ConfigError(f"{file}, line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+        place = f"{file}, line {error.lineno}, column {error.colno}"
+        hint = "" if text.lstrip().startswith("{") else f" {_SHAPE}"
+        raise ConfigError(f"{place}: not valid JSON: {error.msg}.{hint}") from None
     except RecursionError:
         raise ConfigError(f"{file} is nested too deeply to be a list of MCP servers.") from None
 
@@ -106,13 +113,19 @@ class _Entry:
         sse = kind == "sse" or (kind in ("", "remote") and urlsplit(url).path.rstrip("/").endswith("/sse"))
         return MCPServer(url=url, headers=self._mapping("headers"), transport="sse" if sse else "http", **options)
 
-    def _text(self, value: Any, key: str) -> str:
+    def _text(self, value: Any, key: str, *, bare: bool = False) -> str:
+        """A value with its variables filled in. `$NAME` counts only if `bare` and set: it may be part of a password."""
+
         def expand(match: re.Match[str]) -> str:
-            if match[2] is not None:
-                return self._variables.get(match[1]) or match[2]
-            if match[1] not in self._variables:
-                raise ConfigError(f'"{key}" uses {match[0]}, which is not set in the environment.')
-            return self._variables[match[1]]
+            name, default = match["name"], match["default"]
+            if name is None:
+                return self._variables.get(match["bare"], match[0]) if bare else match[0]
+            if default is not None:
+                return self._variables.get(name) or default
+            if name not in self._variables:
+                remedy = "Set it" if name.isidentifier() else "Name an environment variable instead, as in ${API_KEY}"
+                raise ConfigError(f'"{key}" uses {match[0]}, which is not set in the environment. {remedy}.')
+            return self._variables[name]
 
         if isinstance(value, bool):
             return json.dumps(value)
@@ -133,7 +146,8 @@ class _Entry:
     def _mapping(self, key: str) -> dict[str, str]:
         if not isinstance(mapping := self._entry.get(key) or {}, dict):
             raise ConfigError(f'"{key}" must be an object, such as {{"NAME": "value"}}.')
-        return {name: self._text(value, f"{key}.{name}") for name, value in mapping.items() if value is not None}
+        given = {name: value for name, value in mapping.items() if value is not None}
+        return {name: self._text(value, f"{key}.{name}", bare=True) for name, value in given.items()}
 
     def _which(self, key: str, default: bool | list[str]) -> bool | list[str]:
         value = self._entry.get(key, default)

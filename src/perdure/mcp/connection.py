@@ -86,7 +86,8 @@ class Connection:
             if self._ending.is_set():
                 return
             try:
-                return await self._hold(mode, start_timeout)
+                await self._hold(mode, start_timeout)
+                return
             except Exception as raised:
                 error = root_cause(raised)
             if isinstance(error, TimeoutError):

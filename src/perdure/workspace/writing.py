@@ -1,8 +1,10 @@
 """`write_file` and `edit_file`."""
 
 import difflib
+import json
 import re
 import threading
+import unicodedata
 
 from pydantic import Field
 
@@ -15,6 +17,8 @@ from perdure.workspace.diff import unified_diff
 from perdure.workspace.document import Document, with_lf
 
 MAX_EDIT_BYTES = 64 << 20
+_HINTED_CHARACTERS = 2 << 20
+_BLANKS = re.compile(r"[\s\u00ad\u200b-\u200f\u2060\ufeff]+")
 _one_change_at_a_time = threading.Lock()  # a model's calls run in parallel, and two may edit one file
 
 
@@ -127,9 +131,25 @@ class EditFileTool(BuiltInTool[EditFileInput, CodeOutputModel]):
 
 def _nearest(text: str, old: str) -> str:
     """A hint at what was meant."""
-    if old.strip() and " ".join(old.split()) in " ".join(text.split(maxsplit=200_000)):
-        return "It differs only in spacing or indentation. Read the file and copy it exactly."
-    lines = [line[:200] for line in text.split("\n", 2_000)]
-    if close := difflib.get_close_matches(old.strip("\n").partition("\n")[0][:200], lines, n=1, cutoff=0.7):
+    lines, wanted = text[:_HINTED_CHARACTERS].split("\n"), old.strip("\n").split("\n")
+    outline, sought = ("\n".join(map(_outline, some)) for some in (lines, wanted))
+    if sought.strip() and (at := outline.find(sought)) >= 0:
+        first = outline.count("\n", 0, at)
+        differing = (n for n in range(len(wanted)) if wanted[n] != lines[first + n])
+        number = first + next((n for n in differing if n or not lines[first].endswith(wanted[0])), 0)
+        return f"It differs only in spacing or unseen characters. Line {number + 1} is {_spelt_out(lines[number])}"
+    lines = [line[:200] for line in lines[:2_000]]
+    if close := difflib.get_close_matches(wanted[0][:200], lines, n=1, cutoff=0.7):
         return f"The nearest to its first line is line {lines.index(close[0]) + 1}: {close[0]}"
     return "Read the file and copy the text exactly."
+
+
+def _outline(line: str) -> str:
+    """What is left of a line without the differences that a reader cannot see."""
+    return _BLANKS.sub("", unicodedata.normalize("NFC", line))
+
+
+def _spelt_out(line: str) -> str:
+    """A JSON string in which a no-break space or a separate accent shows."""
+    quoted = json.dumps(line[:500], ensure_ascii=False)
+    return "".join(c if c.isprintable() and not unicodedata.combining(c) else json.dumps(c)[1:-1] for c in quoted)

@@ -13,13 +13,15 @@ from collections.abc import Iterator
 from itertools import compress, count, islice
 
 from .patterns import compile_glob
-from .walk import Entry, open_folder, read_text, walk
+from .walk import Entry, is_binary, open_folder, read_text, walk
 
 SHOWN_CHARACTERS = 200  # of a matching line
 _LONGEST_LINE = 1 << 20  # a longer one is searched in overlapping pieces
 _OVERLAP = 4096
 _CPU_SECONDS_A_PIECE = 1.0
 _MAX_SLOW_FILES = 3
+# What may match a line break, look around, or refuse to backtrack.
+_SEES_PAST_A_LINE = re.compile(r"\\(?![bdwS])\w|\[\^|\(\?(?!i\)|:)|[*+?}]\+|[\0-\n]")
 
 Hit = tuple[str, str, int, str]  # the path, the kind and, for a match, the line's number and text
 
@@ -40,24 +42,28 @@ def _excerpt(line: str, expression: re.Pattern[str]) -> str:
     return ("…" if start else "") + line[start:end] + ("…" if end < len(line) else "")
 
 
-def _batches(pieces: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
+def _batches(pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
     """Whole lines, a batch at a time, each with the number of its first."""
     number, rest = 1, ""
     for piece in pieces:
-        *lines, rest = (rest + piece).split("\n")
-        yield number, lines
-        number += len(lines)
+        lines, ended, rest = (rest + piece).rpartition("\n")
+        if ended:
+            yield number, lines
+            number += lines.count("\n") + 1
         if len(rest) > _LONGEST_LINE:
-            yield number, [rest]
+            yield number, rest
             rest = rest[-_OVERLAP:]
     if rest:
-        yield number, [rest]
+        yield number, rest
 
 
-def _matching_lines(pieces: Iterator[str], expression: re.Pattern[str]) -> Iterator[tuple[int, str]]:
+def matching_lines(pieces: Iterator[str], expression: re.Pattern[str]) -> Iterator[tuple[int, str]]:
+    """Most batches have no match, which one search shows, unless the pattern could tell a batch from a line."""
+    can_skip = not _SEES_PAST_A_LINE.search(expression.pattern)
     reported = 0
-    for first, lines in _batches(pieces):
+    for first, batch in _batches(pieces):
         signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS_A_PIECE)
+        lines = [] if can_skip and not expression.search(batch) else batch.split("\n")
         matching = compress(count(), map(expression.search, lines))
         found = [(first + at, _excerpt(lines[at], expression)) for at in matching if first + at > reported]
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
@@ -71,7 +77,7 @@ def _grep(entries: Iterator[Entry], expression: re.Pattern[str], skipped: list[s
         if kind != "file":
             continue
         try:
-            for number, line in _matching_lines(read_text(path.rpartition("/")[2], folder), expression):
+            for number, line in matching_lines(read_text(path.rpartition("/")[2], folder), expression):
                 yield path, kind, number, line
         except OSError:
             skipped.append(path)
@@ -94,13 +100,15 @@ def search(root: str, parts: list[str], recursive: bool, glob: str, regex: str |
     slow: list[str] = []
     try:
         wanted = compile_glob(glob) if glob else None
-        expression = None if regex is None else re.compile(regex)
+        expression = None if regex is None else re.compile(regex, re.MULTILINE)
     except (re.error, ValueError, OverflowError, RecursionError) as error:
         return _say(invalid=getattr(error, "msg", str(error)))
 
     with open_folder(root, parts[:-1]) as parent:
         one_file = bool(parts) and stat.S_ISREG(os.stat(parts[-1], dir_fd=parent, follow_symlinks=False).st_mode)
         if one_file:
+            if expression and is_binary(parts[-1], parent):
+                return _say(note="It is a binary file, and was not searched.")
             entries = iter([(parts.pop(), "file", parent)])
         else:
             entries = walk(root, parts, recursive=recursive, skipped=skipped)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from .patterns import IgnoreFile
-from .text import HEAD_BYTES, decode
+from .text import HEAD_BYTES, decode, detect
 
 MAX_DEPTH = 100
 MAX_IGNORE_CHARACTERS = 1 << 20
@@ -53,6 +53,11 @@ def open_file(name: str, folder: int) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+def is_binary(name: str, folder: int) -> bool:
+    with open(open_file(name, folder), "rb") as file:
+        return detect(file.read(HEAD_BYTES)) is None
 
 
 def read_text(name: str, folder: int) -> Iterator[str]:
