@@ -1,9 +1,12 @@
 import asyncio
 import inspect
+import sqlite3
+from contextlib import closing
 
 from perdure.journal import entries as e
 from perdure.ports.store import Commit, NewSession, SessionInfo
 from perdure.types.messages import Message
+from tests.support import postgres
 
 
 def new(session_id, entries=(), inbox=None, agent="agent", **info):
@@ -29,6 +32,14 @@ def commit(head, entries, status="running", **more):
 async def leased(store, session_id="s"):
     assert await store.create([new(session_id)])
     return await store.acquire(session_id)
+
+
+def sql(url, statement):
+    """Go behind the store's back."""
+    if not url.startswith("sqlite"):
+        return postgres.sql(url, statement)
+    with closing(sqlite3.connect(url.removeprefix("sqlite:///"), isolation_level=None)) as db:
+        return db.execute(statement).fetchall()
 
 
 async def eventually(check, seconds=30):

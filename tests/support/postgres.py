@@ -108,7 +108,7 @@ def sql(url, statement, values=None):
     """Run a statement in the database of a store URL."""
     import psycopg
 
-    with psycopg.connect(url.partition("?")[0], autocommit=True) as db:
+    with psycopg.connect(url.partition("?")[0], autocommit=True, options="-c search_path=perdure") as db:
         cursor = db.execute(statement, values)
         return cursor.fetchall() if cursor.description else None
 
