@@ -1,0 +1,71 @@
+"""Finding the agent and the store that the options name."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import traceback
+from contextlib import redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from perdure.types.errors import ConfigError, describe
+
+if TYPE_CHECKING:
+    from perdure import Agent
+
+
+def data_folder() -> Path:
+    """Where the default store and the chat's history are kept. Only its owner can read it."""
+    from platformdirs import user_data_path
+
+    folder = user_data_path("perdure", appauthor=False)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot create {folder}: {error.strerror}. Set XDG_DATA_HOME, or give --store.") from None
+    return folder
+
+
+def store_url(given: str | None) -> str:
+    if given == "":  # an unset shell variable must not send sessions somewhere else
+        raise ConfigError("--store is empty. Give a URL such as sqlite:///agents.db, or leave it out.")
+    return given or os.environ.get("PERDURE_STORE") or f"sqlite:///{data_folder() / 'sessions.db'}"
+
+
+def load_agent(spec: str, folder: str | None = None) -> Agent[Any, Any]:
+    """The agent that `module:name` or `path/file.py:name` names. `folder`, or the current one, is searched first."""
+    from perdure import Agent
+
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise ConfigError(f"--agent takes MODULE:NAME, such as shop:agent for `agent` in shop.py, not {spec!r}")
+    module = _import(source, Path(folder or os.getcwd()))
+    found: object = module
+    for step in name.split("."):
+        found = getattr(found, step, None)
+    if isinstance(found, Agent):
+        return found
+    agents = ", ".join(key for key, value in vars(module).items() if isinstance(value, Agent))
+    problem = f"{source} has no {name!r}" if found is None else f"{spec} is a {type(found).__name__}, not an Agent"
+    raise ConfigError(f"{problem}. " + (f"Its agents are: {agents}" if agents else "It defines no Agent."))
+
+
+def _import(source: str, folder: Path) -> ModuleType:
+    name = source
+    if source.endswith(".py") or os.sep in source:
+        file = folder / Path(source).expanduser()
+        folder, name = file.parent, file.name.removesuffix(".py")
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    try:
+        with redirect_stdout(sys.stderr):  # stdout is for the answer, or for a protocol
+            return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise ConfigError(f"There is no module {name!r} in {folder} or among the installed packages") from None
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+        raise ConfigError(f"Importing {source} failed{place}: {describe(error)}") from error

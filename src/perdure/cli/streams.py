@@ -1,0 +1,73 @@
+"""Standard output and error, written so that a closed pipe or a narrow encoding is never a crash."""
+
+import io
+import logging
+import os
+import sys
+from typing import TextIO
+
+from perdure.types.errors import AgentError
+from perdure.types.terminal import printable
+
+
+class Stream:
+    """The process's own stream, whatever `sys.stdout` has been pointed at since."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.has_no_reader = False
+
+    @property
+    def file(self) -> TextIO:
+        file: TextIO = getattr(sys, f"__{self._name}__")
+        return file
+
+    @property
+    def is_terminal(self) -> bool:
+        return self.file.isatty()
+
+    @property
+    def is_styled(self) -> bool:
+        """Whether it gets colour and moving parts."""
+        return self.is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+    def write(self, text: str) -> None:
+        try:
+            self.file.write(text)
+            self.file.flush()
+        except OSError as error:
+            self.has_no_reader = True
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())  # Python flushes once more as it exits
+            if self is out and not isinstance(error, BrokenPipeError):
+                raise AgentError(f"Cannot write the output: {error.strerror}") from None
+
+
+out, err = Stream("stdout"), Stream("stderr")
+
+
+def prepare() -> None:
+    """Call first. A standard stream that was closed gets the null device, or else the store would get its number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if (file := getattr(sys, name)) is None:
+            file = open(os.devnull, mode)  # noqa: SIM115
+            setattr(sys, name, file)
+            setattr(sys, f"__{name}__", file)
+        if mode == "w" and isinstance(file, io.TextIOWrapper):
+            file.reconfigure(errors="backslashreplace")
+    logging.lastResort = _OneLineLog(logging.WARNING)
+
+
+def tell(message: str) -> None:
+    """A line for the person, which a pipe does not get."""
+    err.write(printable(message) + "\n")
+
+
+def complain(message: str) -> None:
+    tell(f"perdure: {' '.join(line.strip() for line in message.splitlines())}")
+
+
+class _OneLineLog(logging.Handler):
+    """What libraries log when nobody has set up logging, without its traceback."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(f"{record.name}: {record.getMessage()}".partition("\n")[0]), file=sys.stderr)
