@@ -42,9 +42,9 @@ class _Asker(Model):
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         if (last := request.messages[-1]).role == "user":
             call = Message("assistant", (ToolCallPart("", self.name, last.text),))
-            yield ModelReply(call, StopReason.TOOL_USE, Usage(cost=0))
+            yield ModelReply(call, StopReason.TOOL_USE, Usage(cost=0.0))
         else:
-            yield ModelReply(Message("assistant", ()), usage=Usage(cost=0))
+            yield ModelReply(Message("assistant", ()), usage=Usage(cost=0.0))
 
 
 class _Step(Tool):

@@ -49,7 +49,7 @@ async def call_model(execution: Execution) -> None:
         record(await reply_from(setup.model, request, execution.ctx.config.max_retries, live))
     except asyncio.CancelledError:
         if execution.is_stopping and (partial := live.partial_reply()).parts:
-            record(ModelReply(partial, StopReason.ABORTED, Usage(cost=0)))
+            record(ModelReply(partial, StopReason.ABORTED, Usage(cost=0.0)))
         raise
     except ModelError as error:
         if error.kind != "overflow":
