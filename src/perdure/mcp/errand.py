@@ -1,0 +1,117 @@
+"""One call of an MCP client, as a run of the agent. This module imports the SDK, so it is itself imported late."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import anyio
+from mcp import MCPError, types
+from mcp.server import ServerRequestContext
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from perdure.events import ModelStarted, SubagentEvent, ToolStarted
+from perdure.journal.entries import PendingCall
+from perdure.run import Run
+from perdure.session import Session
+from perdure.tools.threads import in_thread
+from perdure.types.errors import AgentError, RunError, SessionError
+from perdure.types.jsonable import compact_json
+from perdure.types.output import AgentOutput
+from perdure.types.terminal import printable
+
+_BY = "MCP client"
+_YES_OR_NO: dict[str, Any] = {"type": "object", "properties": {}}
+_NOBODY_TO_ASK = "It needs a person's approval, and this MCP client has no way to ask for one."
+
+Result = types.CallToolResult | types.InputRequiredResult
+
+
+def failure(message: str) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=message)], is_error=True)
+
+
+class Errand:
+    def __init__(self, request: ServerRequestContext[Any], session: Session[Any, Any], key: str) -> None:
+        self._client = request.session
+        self._request = request
+        self._session = session
+        self._key = key
+        self._steps = count(1)
+
+    async def carry_out(self, task: str, answers: Mapping[str, object]) -> Result:
+        """The answer, or the questions that come first. A client that cancels or goes away stops the run."""
+        try:
+            return await self._work(task, answers)
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True), suppress(AgentError):
+                if not await self._session.withdraw(self._key):
+                    await self._session.interrupt()
+            raise
+
+    async def _work(self, task: str, answers: Mapping[str, object]) -> Result:
+        session = self._session
+        while True:
+            if questions := await self._settle_pending(answers):
+                return types.InputRequiredResult(input_requests=questions, request_state=self._key)
+            # The paused run may be an earlier call's, and the task would wait behind it for ever.
+            run = await (session.resume() if session.status == "paused" else session.send(task, key=self._key))
+            output = await self._follow(run)
+            if run.id == self._key and output.status != "paused":
+                return _result(output).model_copy(update={"meta": {"perdure/session": session.id}})
+
+    async def _follow(self, run: Run[Any]) -> AgentOutput[Any]:
+        try:
+            async for event in run:
+                while isinstance(event.data, SubagentEvent):
+                    event = event.data.event
+                if isinstance(event.data, ModelStarted | ToolStarted):
+                    doing = f"Calling {event.data.name}" if isinstance(event.data, ToolStarted) else "Thinking"
+                    await self._client.report_progress(next(self._steps), message=doing)
+            return await run.output()
+        except RunError as error:
+            return error.output
+
+    async def _settle_pending(self, answers: Mapping[str, object]) -> types.InputRequests:
+        """Decide what can be decided now. Newer clients are sent the rest as questions, and call again with answers."""
+        questions: types.InputRequests = {}
+        for call in self._session.pending:
+            answer = answers.get(call.id)
+            if answer is None and self._can_ask():
+                message = await self._question(call)
+                if self._request.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                    form = types.ElicitRequestFormParams(message=message, requested_schema=_YES_OR_NO)
+                    questions[call.id] = types.ElicitRequest(params=form)
+                    continue
+                with suppress(MCPError, ValueError):
+                    answer = await self._client.elicit_form(message, _YES_OR_NO, self._request.request_id)
+            with suppress(SessionError):  # someone else has decided meanwhile, and that stands
+                if isinstance(answer, types.ElicitResult) and answer.action == "accept":
+                    await self._session.approve(call.id, by=_BY)
+                else:
+                    await self._session.deny(call.id, "" if answer else _NOBODY_TO_ASK, by=_BY)
+        return questions
+
+    def _can_ask(self) -> bool:
+        offer = (self._client.client_capabilities or types.ClientCapabilities()).elicitation
+        return offer is not None and (offer.form is not None or offer.url is None)  # one that names no mode has forms
+
+    async def _question(self, call: PendingCall) -> str:
+        agent, shown = self._session.agent, compact_json(call.arguments)
+        for tool in agent.tools if agent and agent.name == call.agent else ():
+            if getattr(tool, "name", None) == call.name and (preview := getattr(tool, "preview", None)):
+                shown = (await in_thread(preview, call.arguments)).handle_console()
+        warning = "This call has started before, and may have taken effect." if call.is_repeat else ""
+        lines = [f"Allow {call.agent} to call {call.name}?", call.reason, warning, shown]
+        return printable("\n\n".join(filter(None, lines)))
+
+
+def _result(output: AgentOutput[Any]) -> types.CallToolResult:
+    if output.status == "interrupted":
+        return failure(f"The run was interrupted. {output.to_text()}".strip())
+    if output.is_error():
+        return failure(output.content.value)
+    result = types.CallToolResult(content=[types.TextContent(text=output.to_text())])
+    if isinstance(value := output.content.as_json(), dict):
+        result.structured_content = value
+    return result

@@ -1,0 +1,32 @@
+"""An agent behind `serve_stdio`: `served.py FOLDER [typed | yes]`. Its model is at OPENAI_BASE_URL."""
+
+import asyncio
+import subprocess
+import sys
+
+from pydantic import BaseModel
+
+from perdure import Agent, Runtime
+from perdure.mcp import serve_stdio
+from perdure.workspace import workspace_tools
+
+
+class Count(BaseModel):
+    files: int
+
+
+def noisy() -> str:
+    """Uses the standard streams, as careless tools do."""
+    print("printed")
+    subprocess.run("echo echoed; cat", shell=True, check=True)
+    return "quiet now"
+
+
+async def main(folder, mode=""):
+    tools = [*workspace_tools(folder), noisy]
+    agent = Agent("openai-chat:test-model", name="code helper", tools=tools, output=Count if mode == "typed" else str)
+    async with Runtime(f"sqlite:///{folder}/sessions.db") as runtime:
+        await serve_stdio(agent, runtime, approve=(lambda call: True) if mode == "yes" else None)
+
+
+asyncio.run(main(*sys.argv[1:]))
