@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Generator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
 
@@ -30,6 +30,7 @@ from perdure.types.wire import json_object
 
 if TYPE_CHECKING:
     from perdure.agent import Agent
+    from perdure.cluster import Temporal
 
 T = TypeVar("T")
 MAX_PAGE = 10_000
@@ -40,6 +41,7 @@ class Runtime:
 
     Args:
         store: `sqlite:///FILE`, `postgresql://…` or a `Store`. By default sessions are kept in memory.
+        temporal: `HOST:PORT` or a `perdure.cluster.Temporal`. Runs are then handed to workers.
         deps: Called with a session's id and metadata for each execution that was given no `deps`. It returns them,
             or an awaitable or a context manager that gives them.
         max_runs: How many runs may work at once on one event loop. The rest wait.
@@ -50,6 +52,7 @@ class Runtime:
         self,
         store: str | Store | None = None,
         *,
+        temporal: str | Temporal | None = None,
         deps: DepsFactory | None = None,
         max_runs: int | None = None,
         grace: float = 10,
@@ -64,6 +67,11 @@ class Runtime:
         require_number("grace", grace, inclusive=True)
         self._store = open_store(store) if store is None or isinstance(store, str) else store
         self._deps, self._max_runs, self._grace = deps, max_runs, grace
+        self._new_host: Callable[..., Host] = Host
+        if temporal is not None:
+            from perdure.cluster.dispatch import dispatchers
+
+            self._new_host = dispatchers(self._store, temporal)
         self._hosts: dict[asyncio.AbstractEventLoop, Host] = {}
         self._is_closed = False
         self._keeps_sessions = True  # False for the one that a run with no runtime makes for itself
@@ -169,7 +177,7 @@ class Runtime:
             for other in list(self._hosts.values()):
                 if not other.is_alive:
                     self._hosts.pop(other.loop, None)
-            host = Host(self._store, is_stored=self._keeps_sessions, deps=self._deps, max_runs=self._max_runs)
+            host = self._new_host(self._store, is_stored=self._keeps_sessions, deps=self._deps, max_runs=self._max_runs)
             self._hosts[loop] = host
         return host
 

@@ -65,11 +65,20 @@ class Driver:
     def is_cancelled(self) -> bool:
         return self.task is None or self.task.cancelling() > 0
 
+    @property
+    def is_stuck(self) -> bool:
+        """The run is paused, and none of its calls can go on without a decision."""
+        run, calls = self.log.state.run, self.log.state.calls.values()
+        return run is not None and run.status == "paused" and bool(calls) and all(call.is_waiting for call in calls)
+
+    def watch(self, notify: Callable[[Change], None]) -> Callable[[], None]:
+        return self.host.store.watch(self.id, notify)
+
     def wake(self) -> None:
         """Have the driver look at the session again."""
         self.nudge()
         if self.task is None or self.task.done():
-            self._stop_watching = self._stop_watching or self.host.store.watch(self.id, self._on_change)
+            self._stop_watching = self._stop_watching or self.watch(self._on_change)
             self.task = self.host.spawn(self._drive())
 
     def nudge(self) -> None:
@@ -186,9 +195,8 @@ class Driver:
         return took
 
     def _binding_to_carry_on(self, run: RunState) -> Binding | None:
-        ticket, calls = self.runs.get(run.id), self.log.state.calls.values()
-        is_stuck = run.status == "paused" and bool(calls) and all(call.is_waiting for call in calls)
-        if is_stuck and not (ticket and ticket.binding.approve):
+        ticket = self.runs.get(run.id)
+        if self.is_stuck and not (ticket and ticket.binding.approve):
             if ticket and ticket.is_posted:
                 self.finish(ticket)
             return None

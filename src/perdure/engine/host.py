@@ -57,6 +57,9 @@ class Host:
         task.add_done_callback(self.tasks.discard)
         return task
 
+    def new_driver(self, info: SessionInfo) -> Driver:
+        return Driver(self, info)
+
     async def open(self, session_id: str, new: NewSession | None = None) -> Driver:
         """The session's one driver in this host, up to date. With `new`, the session is made if it does not exist."""
         self.require_open()
@@ -72,7 +75,7 @@ class Host:
             known.info = info
             await known.log.catch_up()
             return known
-        driver = Driver(self, info)
+        driver = self.new_driver(info)
         if info.entries:
             await driver.log.load(info.entries)
         if (other := self.drivers.get(session_id)) not in (None, known):  # opened twice at once

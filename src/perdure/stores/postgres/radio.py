@@ -18,7 +18,7 @@ from perdure.stores.watchers import Versions, Watchers
 from perdure.types.errors import StoreError
 
 POLL_SECONDS = 2.0
-_PAUSE_SECONDS = 0.005  # between batches
+_GATHER_SECONDS = 0.01  # how long word that nobody waits for is held, for more to join it
 _PAYLOAD = 7_900  # PostgreSQL's limit is 8,000 bytes
 _CHANGES, _LIVE = "perdure_", "perdure_live_"
 _NOTIFY = "SELECT count(pg_notify(channel, payload)) FROM unnest(%b::text[], %b::text[]) AS word (channel, payload)"
@@ -41,7 +41,9 @@ class Radio:
         self._changes: set[tuple[str, Change]] = set()
         self._live: dict[str, list[str]] = defaultdict(list)
         self._live_in_flight: dict[str, list[str]] = {}
-        self._sent = asyncio.Event()  # replaced after each batch
+        self._sent, self._next_sent = asyncio.Event(), asyncio.Event()  # of the batch in flight, and of the next
+        self._must_speak = False
+        self._timer: asyncio.TimerHandle | None = None
         self._news = asyncio.Event()
         self._is_connected = False
         self._task: asyncio.Task[None] | None = None
@@ -54,7 +56,7 @@ class Radio:
     def announce(self, session_id: str, change: Change) -> None:
         self._watchers.notify(session_id, change)
         self._changes.add((session_id, change))
-        self._wake()
+        self._wake(at_once=change == "inbox")
 
     def broadcast(self, session_id: str, text: str) -> None:
         """`text` is ASCII. Listeners get it in order, but cut and joined anywhere."""
@@ -62,16 +64,25 @@ class Radio:
             self._live[session_id].append(text)
         self._wake()
 
-    async def flush(self, session_id: str | None = None) -> None:
-        """Wait until what has been broadcast for this session, or else all word, is sent or lost."""
-        for _ in range(2):  # the batch in flight, and the next
-            if session_id in self._live or session_id in self._live_in_flight or (not session_id and self._task):
-                self._news.set()
-                await self._sent.wait()
+    async def flush(self, session_id: str) -> None:
+        """Wait until what has been broadcast for this session is sent, or lost."""
+        if session_id in self._live:
+            await self.round_trip()
+        elif session_id in self._live_in_flight:
+            await self._sent.wait()
 
-    def _wake(self) -> None:
+    async def round_trip(self) -> None:
+        """Wait until all that has been asked is done, and all word that was sent before now has been heard."""
+        self._must_speak = True
+        self._wake(at_once=True)
+        await self._next_sent.wait()
+
+    def _wake(self, at_once: bool = False) -> None:
         self._task = self._task or asyncio.create_task(self._stay_connected())
-        self._news.set()
+        if at_once:
+            self._news.set()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._news.set)
 
     async def _stay_connected(self) -> None:
         while True:
@@ -80,8 +91,10 @@ class Radio:
                 async with await self._database.connect() as db:
                     await self._serve(db)
             self._is_connected = False
-            self._live.clear()
-            self._finish_batch()
+            self._sent.set()
+            self._next_batch()
+            self._live_in_flight = {}
+            self._sent.set()
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _serve(self, db: Connection) -> None:
@@ -91,9 +104,9 @@ class Radio:
         self._to_tune.update(self._watchers.session_ids(), self._listeners.session_ids())
         next_poll = time.monotonic() + POLL_SECONDS
         while True:
-            self._news.clear()
+            changes, must_speak = self._next_batch()
             await self._retune(db)
-            await self._send(db)
+            await self._send(db, changes, must_speak)
             if time.monotonic() >= next_poll:
                 next_poll = time.monotonic() + POLL_SECONDS
                 if session_ids := self._watchers.session_ids():
@@ -117,7 +130,6 @@ class Radio:
         loop.add_reader(socket, read)
         timer = loop.call_later(seconds, self._news.set)
         try:
-            await asyncio.sleep(_PAUSE_SECONDS)
             await self._news.wait()
         finally:
             timer.cancel()
@@ -149,9 +161,17 @@ class Radio:
         for session_id in session_ids:  # something may have happened before the LISTEN
             self._watchers.notify(session_id, "inbox")
 
-    async def _send(self, db: Connection) -> None:
-        changes, self._changes = self._changes, set()
+    def _next_batch(self) -> tuple[set[tuple[str, Change]], bool]:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._news.clear()
+        self._sent, self._next_sent = self._next_sent, asyncio.Event()
         self._live_in_flight, self._live = self._live, defaultdict(list)
+        batch = self._changes, self._must_speak
+        self._changes, self._must_speak, self._timer = set(), False, None
+        return batch
+
+    async def _send(self, db: Connection, changes: set[tuple[str, Change]], must_speak: bool) -> None:
         words: list[tuple[str, str]] = []
         for session_id, pieces in self._live_in_flight.items():
             channel, text = _channel(_LIVE, session_id), "".join(pieces)
@@ -160,17 +180,15 @@ class Radio:
         words += [(_channel(_CHANGES, session_id), change) for session_id, change in changes]
         if words:
             await rows(db, _NOTIFY, [list(column) for column in zip(*words, strict=True)])
-        self._finish_batch()
-
-    def _finish_batch(self) -> None:
+        elif must_speak:
+            await rows(db, "SELECT 1")
         self._live_in_flight = {}
         self._sent.set()
-        self._sent = asyncio.Event()
 
     async def close(self) -> None:
         if self._task is not None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
-                    await self.flush()
+                    await self.round_trip()
             self._task.cancel()
             await asyncio.wait([self._task])

@@ -30,7 +30,10 @@ coalesce(
 )"""
 # Prompts behind a run that waits for a person are not work; a decision or an interrupt for that run is.
 _CLAIM_UNATTENDED = f"""
-WITH unattended AS (
+WITH due AS (
+    INSERT INTO perdure.sweeps SELECT unnest(%b::text[]), now() ORDER BY 1
+    ON CONFLICT (agent) DO UPDATE SET at = now() WHERE sweeps.at < now() - %s::interval / 4 RETURNING agent
+), unattended AS (
     SELECT n, next.agent FROM perdure.sessions s, LATERAL (
         SELECT coalesce(
             CASE WHEN status NOT IN ('running', 'paused') THEN
@@ -39,7 +42,8 @@ WITH unattended AS (
             run_agent, s.agent
         ) AS agent
     ) next
-    WHERE {_UNFINISHED} AND parent IS NULL AND quiet_since < now() - %s AND next.agent = ANY (%b::text[])
+    WHERE EXISTS (SELECT FROM due) AND next.agent IN (SELECT agent FROM due)
+        AND {_UNFINISHED} AND parent IS NULL AND quiet_since < now() - %s
         AND (status != 'paused' OR EXISTS (
             SELECT FROM perdure.inbox WHERE session = s.n AND type IN ('approval_decided', 'interrupt')
         ))
@@ -130,4 +134,4 @@ async def find(db: Connection, session_id: str, key: str) -> tuple[int | None, I
 
 
 async def claim_unattended(db: Connection, agents: list[str], quiet: timedelta, limit: int) -> list[tuple[str, str]]:
-    return await rows(db, _CLAIM_UNATTENDED, (quiet, agents, limit))
+    return await rows(db, _CLAIM_UNATTENDED, (agents, quiet, quiet, limit))

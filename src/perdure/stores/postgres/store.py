@@ -91,7 +91,10 @@ class PostgresStore(Store):
         return await self._run(reads.read, session_id, seqs)
 
     async def tail(self, session_id: str, after: int | None) -> Tail:
-        return await self._run(reads.tail, session_id, after)
+        tail = await self._run(reads.tail, session_id, after)
+        if tail.entries and session_id in self._listeners:  # live events come before the entries that followed them
+            await self.catch_word()
+        return tail
 
     async def snapshot(self, session_id: str) -> bytes | None:
         return await self._run(reads.snapshot, session_id)
@@ -144,6 +147,11 @@ class PostgresStore(Store):
         """Send ASCII text to whoever listens now, from any thread. It is not stored, and may be lost."""
         link = self._link
         link.soon(link.radio.broadcast, session_id, text)
+
+    async def catch_word(self) -> None:
+        """Wait until every `listen` is in effect, and has heard what was broadcast before now."""
+        link = self._link
+        await link.run(link.radio.round_trip())
 
     def _tune(self, session_id: str, remove: Callable[[], None]) -> Callable[[], None]:
         def stop() -> None:

@@ -65,6 +65,9 @@ CREATE INDEX media_uses_by_hash ON perdure.media_uses (hash);
 -- A process renews one row, however many leases it holds.
 CREATE TABLE perdure.owners (name text PRIMARY KEY, renewed timestamptz NOT NULL, lease interval NOT NULL);
 
+-- When each agent's sessions were last searched for lost work, so that a fleet does it no more often than one worker.
+CREATE TABLE perdure.sweeps (agent text PRIMARY KEY, at timestamptz NOT NULL);
+
 -- Requests that took effect, so that one whose answer was lost can be sent again.
 CREATE TABLE perdure.receipts (request text PRIMARY KEY, at timestamptz NOT NULL DEFAULT now());
 CREATE INDEX receipts_by_age ON perdure.receipts (at);
