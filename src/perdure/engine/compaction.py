@@ -35,7 +35,7 @@ async def compact(execution: Execution, on_request: bool = False) -> bool:
     limit: float = setup.compact_at(window)
     if overflows:  # the estimate was too low, by an amount that is not known
         limit = min(limit, before * 0.75**overflows)
-    plan = make_plan(state, setup.overhead, execution.agent.compaction.keep_turns, limit * _MOST_KEPT, overflows > 2)
+    plan = make_plan(state, setup.overhead, execution.agent.compaction.keep_turns, limit * _TARGET, overflows > 2)
     latest = plan.latest
     if plan.floor > limit:
         latest = squeezed(latest, state.window, limit * _MOST_KEPT - plan.size(plan.task))
@@ -45,7 +45,8 @@ async def compact(execution: Execution, on_request: bool = False) -> bool:
     unsummarised = [slot for slot in plan.old if slot.message.origin != SUMMARY_ORIGIN]
     if not must_shrink and before - plan.size(plan.task + latest) < limit * _WORTH_FREEING:
         return False  # what must be kept is over the threshold by itself, but it fits
-    is_enough = plan.size(short) <= limit * _TARGET and not (on_request or execution.agent.hooks.compact)
+    summarised = min(plan.size(plan.task + latest) + limit * _SUMMARY, limit * _MOST_KEPT)  # what a summary would leave
+    is_enough = plan.size(short) <= max(limit * _TARGET, summarised) and not (on_request or execution.agent.hooks.compact)
     if is_enough or not (plan.old if overflows else unsummarised):
         if plan.size(short) < before:
             execution.live.emit(CompactionStarted(before))

@@ -45,20 +45,20 @@ def _weigh_media(part: MediaPart) -> int:
     return _PER_IMAGE if part.media_type.startswith("image/") else _PER_DOCUMENT
 
 
-def weigh(message: Message) -> tuple[float, int]:
-    """The weight of a message's text, and the tokens allowed for its media."""
-    text: float = _PER_MESSAGE
-    media = 0
+def weigh(message: Message) -> tuple[float, int, int]:
+    """The weights of a message's text and of its framing, and the tokens allowed for its media."""
+    text, framing, media = 0.0, _PER_MESSAGE, 0
     for part in message.parts:
         if isinstance(part, ToolResultPart):
             text += weigh_text(part.content)
             media += sum(map(_weigh_media, part.media))
         elif isinstance(part, ToolCallPart):
-            text += _PER_CALL + weigh_text(part.name + part.arguments)
+            text += weigh_text(part.name + part.arguments)
+            framing += _PER_CALL
         elif isinstance(part, MediaPart):
             media += _weigh_media(part)
         elif isinstance(part, OpaquePart):
             text += weigh_text(ascii(part.native))
         else:
             text += weigh_text(part.text)
-    return text, media
+    return text, framing, media

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from perdure.journal.entries import Ref
+from perdure.journal.rates import Rates
 from perdure.journal.weight import weigh
 from perdure.types.collections import serialized_size
 from perdure.types.messages import Message
 
-_MEMORY = 0.7  # the share of earlier evidence about the tokenizer that survives a report
 _PLAUSIBLE = 12  # a count further than this factor from the estimate says that something else has changed
 
 
@@ -23,7 +23,8 @@ class Slot(Struct, gc=False):
     ref: Ref
     message: Message
     size: int  # serialized bytes
-    weight: float
+    weight: float  # of its text
+    framing: int
     media_tokens: int
     tokens: float | None = None  # its share of a reported count
 
@@ -38,13 +39,12 @@ class Calibration(Struct):
     model: str | None = None  # None until the first report
     overhead_weight: int = 0  # of the instructions and the tools
     overhead_tokens: float = 0
-    seen_tokens: float = 10
-    seen_weight: float = 10
+    rates: Rates = field(default_factory=Rates)
     only_grown: bool = True  # since the last report
 
     @property
     def scale(self) -> float:
-        return self.seen_tokens / self.seen_weight
+        return self.rates.text
 
 
 class Window:
@@ -57,19 +57,22 @@ class Window:
         self.slots: list[Slot] = []
         self.size = 0
         self._counted = 0.0
-        self._uncounted: list[Slot] = []
-        self._uncounted_weight = 0.0
-        self._uncounted_media = 0
+        self._start_counting()
         for slot in slots:
             self.append(slot)
+
+    def _start_counting(self) -> None:
+        self._uncounted: list[Slot] = []
+        self._new_weight, self._new_framing, self._new_media = 0.0, 0, 0
 
     def append(self, slot: Slot) -> None:
         self.slots.append(slot)
         self.size += slot.size
         if slot.tokens is None:
             self._uncounted.append(slot)
-            self._uncounted_weight += slot.weight
-            self._uncounted_media += slot.media_tokens
+            self._new_weight += slot.weight
+            self._new_framing += slot.framing
+            self._new_media += slot.media_tokens
         else:
             self._counted += slot.tokens
 
@@ -83,7 +86,9 @@ class Window:
         return [slot.message for slot in self.slots]
 
     def tokens_of(self, slot: Slot) -> float:
-        return slot.weight * self.calibration.scale + slot.media_tokens if slot.tokens is None else slot.tokens
+        if slot.tokens is not None:
+            return slot.tokens
+        return self.calibration.rates.tokens(slot.weight, slot.framing) + slot.media_tokens
 
     def overhead_tokens(self, weight: int) -> float:
         known = self.calibration
@@ -94,7 +99,7 @@ class Window:
         return round(self.overhead_tokens(overhead_weight) + self._counted + self._estimate_uncounted())
 
     def _estimate_uncounted(self) -> float:
-        return self._uncounted_weight * self.calibration.scale + self._uncounted_media
+        return self.calibration.rates.tokens(self._new_weight, self._new_framing) + self._new_media
 
     def report(self, tokens: int, overhead_weight: int, model: str) -> None:
         """Take in the provider's count of a request made from the window as it is now."""
@@ -102,11 +107,11 @@ class Window:
         overhead, expected = self.overhead_tokens(overhead_weight), self._estimate_uncounted()
         added = tokens - overhead - self._counted
         if model == known.model and expected / _PLAUSIBLE < added < expected * _PLAUSIBLE:
+            if known.only_grown and overhead_weight == known.overhead_weight and not self._new_media:
+                known.rates.learn(self._new_weight, self._new_framing, added)
+            factor = added / self._estimate_uncounted()
             for slot in self._uncounted:
-                slot.tokens = self.tokens_of(slot) * added / expected
-            if known.only_grown and overhead_weight == known.overhead_weight and not self._uncounted_media:
-                known.seen_tokens = known.seen_tokens * _MEMORY + added
-                known.seen_weight = known.seen_weight * _MEMORY + self._uncounted_weight
+                slot.tokens = self.tokens_of(slot) * factor
         else:
             # A first count is mostly the instructions, the tools and the provider's own framing, and says little
             # about the messages. So it is shared out in proportion, and nothing is learnt from it.
@@ -117,4 +122,4 @@ class Window:
         known.model, known.overhead_weight, known.overhead_tokens = model, overhead_weight, overhead
         known.only_grown = True
         self._counted = tokens - overhead
-        self._uncounted, self._uncounted_weight, self._uncounted_media = [], 0.0, 0
+        self._start_counting()
