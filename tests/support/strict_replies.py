@@ -94,7 +94,7 @@ def anthropic(say, body, serial):
         blocks.append((block, {**block, "input": {}}, deltas))
 
     reason = {"stop": "tool_use" if say.calls else "end_turn", "length": "max_tokens", "filter": "refusal"}[say.ending]
-    usage = {"input_tokens": say.tokens[0] - say.cached, "cache_read_input_tokens": say.cached, "output_tokens": 1}
+    usage = {"input_tokens": say.tokens[0] - say.cached, "cache_read_input_tokens": say.cached, "output_tokens": 0}
     events = [{"type": "message_start", "message": {"role": "assistant", "content": [], "usage": usage}}]
     for index, (_, start, deltas) in enumerate(blocks):
         events.append({"type": "content_block_start", "index": index, "content_block": start})

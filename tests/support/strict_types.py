@@ -69,7 +69,8 @@ def _check(value, kind, path):
         complaints = []
         for option in arguments:
             try:
-                return _check(value, option, path)
+                _check(value, option, path)
+                return
             except Refused as complaint:
                 complaints.append(str(complaint))
         raise Refused(max(complaints, key=lambda complaint: complaint.index(" ")))  # the one that got furthest

@@ -1,30 +1,29 @@
-"""What the four protocols share: their options, and one exchange with a server."""
+"""What the four protocols share: one exchange with a server."""
 
 from __future__ import annotations
 
 import asyncio
 import math
-import os
 import re
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator
 from functools import cached_property
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
-from urllib.parse import SplitResult, urlsplit
+from typing import TYPE_CHECKING, Any, Unpack
+from urllib.parse import urlsplit
 
 from perdure.models.failures import classify
 from perdure.models.media import is_among, is_text, label
+from perdure.models.options import Options, address_of, check_options, from_environment
 from perdure.models.presets import Service
 from perdure.models.reader import Reader
 from perdure.models.sse import Framer
 from perdure.models.throttle import Throttle
-from perdure.models.writer import REFUSALS, Writer, encode
+from perdure.models.writer import REFUSALS, Writer
 from perdure.ports.model import Model, ModelEvent, ModelRequest, model_id
 from perdure.types.deltas import ModelRetry
-from perdure.types.errors import ConfigError, ModelError
+from perdure.types.errors import ModelError
 from perdure.types.messages import MediaPart
-from perdure.types.settings import require_number
 from perdure.types.text import clean
 
 if TYPE_CHECKING:
@@ -40,27 +39,6 @@ _AFTER_STOP = 5.0  # seconds to wait for the usage that follows a whole reply
 _AFTER_CLOSE = 0.25  # and for the end of the body, without which the connection cannot be used again
 
 
-class Options(TypedDict, total=False):
-    """The keyword arguments of every provider class."""
-
-    base_url: str | None
-    api_key: str | None
-    context_window: int | None
-    max_output_tokens: int | None
-    temperature: float | None
-    top_p: float | None
-    stop: Sequence[str]
-    headers: Mapping[str, str]
-    extra_body: Mapping[str, Any]
-    cache: bool
-    native_output: bool
-    media: Collection[str]
-    first_event_timeout: float | None
-    idle_timeout: float | None
-    max_concurrency: int | None
-    requests_per_minute: float | None
-
-
 class HostedModel(Model):
     """A model behind HTTP. A protocol adds its address, a `Writer` and a `Reader`."""
 
@@ -68,7 +46,7 @@ class HostedModel(Model):
     native_output_models = r"(?!)"  # a pattern for the names of those that can keep to a schema and call tools too
 
     def __init__(self, name: str, **options: Unpack[Options]) -> None:
-        _check(name, options)
+        check_options(name, options)
         self.name = name
         self.id = model_id(self)
         self.context_window = options.get("context_window")
@@ -83,9 +61,9 @@ class HostedModel(Model):
         self._media = options.get("media")
         self._first_event_timeout = options.get("first_event_timeout", 600.0) or math.inf
         self._idle_timeout = options.get("idle_timeout", 300.0) or math.inf
-        self._address = _address(self.service, options.get("base_url"))
+        self._address = address_of(self.service, options.get("base_url"))
         key = options.get("api_key")
-        self._key = (_from_environment(self.service.key_variables) if key is None else key).strip()
+        self._key = (from_environment(self.service.key_variables) if key is None else key).strip()
         self._headers = {header.lower(): value for header, value in (options.get("headers") or {}).items()}
 
     def __repr__(self) -> str:
@@ -296,42 +274,3 @@ def _read_the_rest(reader: Reader, framer: Framer, response: ClientResponse) -> 
             raise
     if not reader.progress and response.content_type == "text/html":
         raise ModelError("the server answered with a web page. Check base_url.", "protocol")
-
-
-def _from_environment(names: Sequence[str]) -> str:
-    return next(filter(None, map(os.environ.get, names)), "")
-
-
-def _address(service: Service, given: str | None) -> SplitResult:
-    text = (given or _from_environment(service.url_variables) or service.url).strip()
-    try:
-        if text and "://" not in text and not service.needs_key:  # a local server's host, as in OLLAMA_HOST
-            text = f"http://{text}" if urlsplit(f"//{text}").port else f"http://{text}:{urlsplit(service.url).port}"
-        address = urlsplit(text)
-        if not text or (address.scheme in ("http", "https") and address.hostname and address.port != 0):
-            return address._replace(path=address.path.rstrip("/") or service.default_path, fragment="")
-    except ValueError:
-        pass
-    source = "base_url" if given else next(filter(os.environ.get, service.url_variables))
-    raise ConfigError(f"{source} must be an http:// or https:// address, such as http://127.0.0.1:8080/v1")
-
-
-def _check(name: str, options: Options) -> None:
-    if not isinstance(name, str) or not name.strip():
-        raise ConfigError(f"a model needs a name, not {name!r}")
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise ConfigError(f"a model has no option {min(unknown)!r}. For a field of the request, use extra_body.")
-    positive = "context_window max_output_tokens first_event_timeout idle_timeout max_concurrency requests_per_minute"
-    for option in positive.split():
-        require_number(option, options.get(option))
-    for option in ("temperature", "top_p"):
-        require_number(option, options.get(option), inclusive=True)
-    if not isinstance(options.get("api_key") or "", str):
-        raise ConfigError("api_key must be a string")
-    for header, value in (options.get("headers") or {}).items():
-        if not (re.fullmatch(r"[\w.-]+", header, re.A) and isinstance(value, str) and value.isprintable()):
-            raise ConfigError(f"the header {header!r} must have a plain name and one line of text as its value")
-    try:
-        encode(dict(options.get("extra_body") or {}))
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"extra_body must be a JSON object: {error}") from None

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
+from perdure.journal.history import valid_history
 from perdure.models.chat.request import user_content
 from perdure.models.media import PDF, as_text, is_text
 from perdure.models.reader import Json, arguments_text
@@ -17,7 +18,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _JSON_NAMES: dict[type, str] = {str: "a string", dict: "an object", list: "a list"}
 
 
-def from_openai(messages: Sequence[Json]) -> tuple[str | None, list[Message]]:
+def from_openai(messages: Sequence[Json]) -> tuple[str, list[Message]]:
     """The text of the system and developer messages, and the conversation. Raises `DecodeError`."""
     instructions: list[str] = []
     history: list[Message] = []
@@ -38,14 +39,15 @@ def from_openai(messages: Sequence[Json]) -> tuple[str | None, list[Message]]:
             history.append(Message("tool", (ToolResultPart(calls.answered(message, path), text, media=media),)))
         elif parts := [*content] if role == "user" else _assistant(message, content, calls, path):
             history.append(Message(role, tuple(parts)))
-    return "\n\n".join(filter(None, instructions)) or None, history
+    return "\n\n".join(filter(None, instructions)), history
 
 
 def to_openai(messages: Iterable[Message], instructions: str | None = "") -> list[Json]:
-    """The conversation as it stands, less reasoning and whatever else only one provider understands."""
+    """The conversation in a form that OpenAI accepts: every call has a result, and reasoning is left out."""
     exported: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     shown: list[TextPart | MediaPart] = []  # media from tools, which have to follow the last result of their batch
-    for message in messages:
+    edge = Message.user("edge")  # unlike a request, an export may start and end with anyone
+    for message in valid_history([edge, *messages, edge])[1:-1]:
         if shown and message.role != "tool":
             exported.append(_user(shown))
             shown = []

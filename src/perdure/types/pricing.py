@@ -33,7 +33,7 @@ def window_of(model_id: str) -> int | None:
 
 @lru_cache(maxsize=4096)
 def _price(usage: Usage) -> float | None:
-    if not (usage.input_tokens or usage.output_tokens) or not (row := _look_up(usage.model)):
+    if not usage.input_tokens or not (row := _look_up(usage.model)):
         return None  # no request is free of tokens, so these went unreported
     import genai_prices
 

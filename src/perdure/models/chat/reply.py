@@ -216,6 +216,8 @@ class ChatReader(Reader):
             return True
         if name != call.name:  # unless it is the name that comes in pieces
             return bool(call.pieces) or not any(known.startswith(call.name + name) for known in self.tool_names)
+        if id and call.pieces == ["{}"]:  # only a placeholder so far
+            return False
         return piece.lstrip()[:1] in ("", "{") and call.is_whole()
 
     def _finish(self, choice: Choice) -> None:

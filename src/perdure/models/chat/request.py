@@ -4,8 +4,9 @@ import re
 from typing import Unpack
 
 from perdure.models.chat.reply import ChatReader
-from perdure.models.hosted import HostedModel, Options
+from perdure.models.hosted import HostedModel
 from perdure.models.media import base64_of, type_of, url_of
+from perdure.models.options import Options
 from perdure.models.presets import PRESETS, ChatService
 from perdure.models.reader import Json
 from perdure.models.schemas import OPENAI_SCHEMA_MODELS, openai_format

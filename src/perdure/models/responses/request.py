@@ -3,8 +3,9 @@
 import re
 from typing import Unpack
 
-from perdure.models.hosted import HostedModel, Options
+from perdure.models.hosted import HostedModel
 from perdure.models.media import IMAGES, PDF, type_of, url_of
+from perdure.models.options import Options
 from perdure.models.presets import Service
 from perdure.models.reader import Json
 from perdure.models.responses.reply import ResponsesReader
