@@ -133,6 +133,12 @@ class Agent(Definition, Generic[Output, Deps]):
             async for event in events:
                 yield event
 
+    def replace(self, model: Model | str | None = None, **changes: Unpack[_Settings[Deps]]) -> Agent[Output, Deps]:
+        """A copy with another model or other settings."""
+        settings: Any = {name: getattr(self, name) for name in _Settings.__optional_keys__} | changes
+        output: Any = self._output.kind if self._output else str
+        return Agent(model or self.config.model, output=output, **settings)
+
     def as_tool(self, name: str | None = None, description: str | None = None) -> Tool:
         """This agent as a tool of another. Each call gets a session of its own."""
         from perdure.engine.subagent import SubAgent

@@ -15,15 +15,16 @@ from typing_extensions import TypeVar
 from perdure.context import AgentContext
 from perdure.editing import Draft
 from perdure.engine import inbox, reading, requests
+from perdure.engine.closing import fork_entries
 from perdure.engine.definition import Binding, Definition
 from perdure.engine.driver import Driver
-from perdure.engine.log import entries_of
 from perdure.engine.setup import Setup
 from perdure.journal import entries as e
-from perdure.journal.fork import fork_entries
+from perdure.ports.store import SessionInfo
 from perdure.run import Output, Run
 from perdure.tools.base import Tool
 from perdure.tools.function import as_tool
+from perdure.types.collections import refuse_change
 from perdure.types.conversation import ConversationState, Projection
 from perdure.types.errors import ConfigError, SessionError
 from perdure.types.event import AgentEvent
@@ -66,6 +67,14 @@ class Session(Generic[Output, Deps]):
         return self._driver.live.state
 
     @property
+    def info(self) -> SessionInfo:
+        """The session as a list would show it."""
+        with self._driver.log.lock:
+            state = self._driver.log.state
+            now = {"status": state.status, "entries": state.head, "total_tokens": state.counters.total_tokens}
+        return replace(self._driver.info, metadata=self.metadata, **now)
+
+    @property
     def metadata(self) -> dict[str, Any]:
         return copy.deepcopy(self._driver.info.metadata)
 
@@ -85,7 +94,16 @@ class Session(Generic[Output, Deps]):
     @property
     def config(self) -> AgentConfig | None:
         """The model and thinking level in force. None in a session opened without an agent."""
-        return self._driver.workbench.config(self.agent, self._driver.log.state.overrides) if self.agent else None
+        if self.agent is None:
+            return None
+        if (draft := self._draft) is not None:
+            return draft.config
+        with self._driver.log.lock:
+            return self._driver.workbench.config(self.agent, self._driver.log.state.overrides)
+
+    @config.setter
+    def config(self, config: AgentConfig) -> None:
+        (self._draft or refuse_change()).config = config
 
     @property
     def pending(self) -> list[e.PendingCall]:
@@ -146,7 +164,7 @@ class Session(Generic[Output, Deps]):
     async def interrupt(self) -> None:
         """Abandon the active run, keeping its text and results so far. Queued prompts are still served."""
         driver = await self._here()
-        await asyncio.gather(*map(requests.interrupt, (driver, *driver.steps)))
+        await asyncio.gather(*map(requests.interrupt, (driver, *driver.steps)), requests.interrupt_other_steps(driver))
 
     async def withdraw(self, run_id: str) -> bool:
         """Take back a queued prompt by its key or its run's id, and say whether it was still queued."""
@@ -226,10 +244,10 @@ class Session(Generic[Output, Deps]):
         """A new session with this one's history, up to its `turn`th model reply and that reply's results."""
         driver = await self._here()
         await self.refresh()
-        entries = [entry async for _, entry in entries_of(driver.host.store, self.id, 1, driver.log.stored)]
-        forked = await self._runtime._create(id, driver.info.agent, self.metadata, fork_entries(entries, turn))
+        entries = await fork_entries(driver.host.store, self.id, driver.log.stored, turn)
+        forked = await self._runtime._create(id, driver.info.agent, self.metadata, entries)
         forked.binding = self._binding
-        forked.workbench.model, forked.workbench.tools = driver.workbench.model, dict(driver.workbench.tools)
+        forked.workbench.models, forked.workbench.tools = dict(driver.workbench.models), dict(driver.workbench.tools)
         return Session(self._runtime, forked, self._binding)
 
     async def export(self) -> str:

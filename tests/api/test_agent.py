@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from perdure import Agent, AgentConfig, AgentContext, AgentInput, ConfigError, Limits, ModelError, RunError, tool
 from perdure.events import TextDelta, ToolFinished, ToolStarted, to_json
+from perdure.outputs import ToolOutputModel
 from tests.api.common import Gate, add, results, said, text_of, until
 from tests.support.chat_server import Failure, Reply, call
 
@@ -23,7 +24,12 @@ async def test_a_run_calls_a_tool_and_reports_what_it_did(serve):
     output = await Agent(server.model(), instructions="Be brief.", tools=[add]).run("1 + 2?")
     assert (output.status, output.value) == ("finished", "It is 3.")
     assert [(used.name, used.input, used.output) for used in output.tools_used] == [("add", {"a": 1, "b": 2}, 3)]
-    assert [step.step_type.kind for step in output.reasoning_steps] == ["Thought", "Action", "Observation", "FinalAnswer"]
+    assert [step.step_type.kind for step in output.reasoning_steps] == [
+        "Thought",
+        "Action",
+        "Observation",
+        "FinalAnswer",
+    ]
     assert (output.token_usage.prompt_tokens, output.token_usage.total_tokens) == (30, 38)
     assert said(server.requests[0]) == [("system", "Be brief."), ("user", "1 + 2?")]
     assert results(server.requests[1]) == ["3"]
@@ -183,3 +189,29 @@ def test_importing_perdure_loads_nothing_heavy_or_bound_to_linux():
     program = "import sys, perdure; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert not loaded & {"pydantic", "rich", "aiohttp", "typer", "griffe", "genai_prices", "resource", "termios", "pty"}
+
+
+async def test_a_copy_keeps_what_is_not_replaced(serve):
+    agent = Agent("openai:x", name="first", instructions="Be brief.", tools=[add], output=Resolution)
+    server = serve(call("add", a=1, b=1), '{"refunded": true}')
+    copy = agent.replace(model=server.model(), name="second")
+    assert (await copy.run("go")).value == Resolution(refunded=True)
+    assert (agent.name, copy.name, copy.instructions, results(server.requests[1])) == (
+        "first",
+        "second",
+        "Be brief.",
+        ["2"],
+    )
+
+
+async def test_an_output_model_of_the_users_keeps_both_renderings(serve):
+    class Weather(ToolOutputModel):
+        def handle_console(self):
+            return "Sunny"
+
+        def handle_api(self):
+            return {"sky": "clear"}
+
+    agent = Agent(serve(call("look"), "ok").model(), tools=[tool(lambda: Weather(), name="look")])
+    (output,) = [event.data.output async for event in agent.stream("go") if event.event_type == "tool_finished"]
+    assert (output.renderable().plain, output.handle_api()) == ("Sunny", {"sky": "clear"})

@@ -41,7 +41,9 @@ async def test_the_same_key_gives_the_same_run(serve, runtime):
 
 async def test_a_second_reader_misses_no_text(serve, runtime):
     hold = threading.Event()
-    session = await runtime.session(Agent(serve(["First.", call("add", a=1, b=1)], Reply("a b", hold=hold)).model(), tools=[add]))
+    session = await runtime.session(
+        Agent(serve(["First.", call("add", a=1, b=1)], Reply("a b", hold=hold)).model(), tools=[add])
+    )
     run = await session.send("go")
     async for event in run:
         if event.event_type == "text_delta" and event.data.text == " b":
@@ -74,7 +76,9 @@ async def test_an_interrupt_keeps_the_text_so_far_and_the_session_usable(serve, 
 
 
 async def test_an_interrupt_straight_after_send_stops_that_run_and_an_idle_one_stops_nothing(serve, runtime):
-    session = await runtime.session(Agent(serve(lambda body: Reply("x", hold=None if "b" in echo(body) else threading.Event())).model()))
+    session = await runtime.session(
+        Agent(serve(lambda body: Reply("x", hold=None if "b" in echo(body) else threading.Event())).model())
+    )
     run = await session.send("1")
     await session.interrupt()
     assert (await run.output()).status == "interrupted"
@@ -91,7 +95,12 @@ async def test_steering_is_read_at_the_next_boundary(serve, runtime):
     await session.steer("during")
     gate.opened.set()
     await run.output()
-    assert [text for role, text in said(server.requests[1]) if role != "assistant"] == ["before", "go", "waited", "during"]
+    assert [text for role, text in said(server.requests[1]) if role != "assistant"] == [
+        "before",
+        "go",
+        "waited",
+        "during",
+    ]
 
 
 async def test_steering_during_the_last_reply_gets_an_answer(serve, runtime):
@@ -156,7 +165,10 @@ async def test_stored_events_are_replayed_from_a_number_and_then_followed(serve,
     async with Runtime(url) as writer, Runtime(url) as reader:
         await agent.run("a", runtime=writer, session="s")
         session = await reader.open("s")
-        assert [(one.seq, one.event_type) async for one in session.events(1)] == [(2, "model_replied"), (3, "run_ended")]
+        assert [(one.seq, one.event_type) async for one in session.events(1)] == [
+            (2, "model_replied"),
+            (3, "run_ended"),
+        ]
         seqs = []
         async with aclosing(session.events(2, follow=True)) as events:
             async for event in events:

@@ -36,7 +36,9 @@ async def test_a_step_runs_once_and_keeps_its_type_across_a_restart(serve, url):
     assert seen == [("for job", "job")]
 
 
-@pytest.mark.parametrize("value", [None, "3", 3, "", {"a": [1]}, "x" * 200_000, TextOutputModel(content="hi")], ids=type)
+@pytest.mark.parametrize(
+    "value", [None, "3", 3, "", {"a": [1]}, "x" * 200_000, TextOutputModel(content="hi")], ids=type
+)
 async def test_a_result_comes_back_as_it_was(session, value):
     assert [await session.call(tool(lambda: value, name="give"), key="k") for _ in range(2)] == [value, value]
 

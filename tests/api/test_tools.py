@@ -74,7 +74,9 @@ async def test_arguments_arrive_as_their_types(serve):
     def ship(parcel: Parcel, speed: Literal["slow", "fast"] = "slow") -> str:
         return f"{parcel.due.year} {parcel.size.name} {speed}"
 
-    assert await answers(serve, [ship], call("ship", parcel={"due": "2030-01-02", "size": "small"})) == ["2030 SMALL slow"]
+    assert await answers(serve, [ship], call("ship", parcel={"due": "2030-01-02", "size": "small"})) == [
+        "2030 SMALL slow"
+    ]
 
 
 async def test_methods_partials_and_callables_are_tools(serve):
@@ -128,7 +130,9 @@ async def test_a_tool_that_raises_cancellation_does_not_stop_the_run(serve):
     assert "unknown" in (await answers(serve, [order], call("order")))[0]
 
 
-@pytest.mark.parametrize("value", [None, "", b"\xff", {1: {2}}, float("nan"), object(), "a\0\ud800", [], 10**5000], ids=type)
+@pytest.mark.parametrize(
+    "value", [None, "", b"\xff", {1: {2}}, float("nan"), object(), "a\0\ud800", [], 10**5000], ids=type
+)
 async def test_any_return_value_makes_a_valid_request(serve, value):
     (result,) = await answers(serve, [tool(lambda: value, name="give")], call("give"))
     assert "Error" not in result
@@ -258,7 +262,11 @@ async def test_before_model_changes_the_request_and_not_the_journal(serve):
 
 async def test_a_before_tool_hook_that_fails_lets_nothing_run(serve):
     ran = []
-    agent = Agent(serve(call("act")).model(), tools=[tool(lambda: ran.append(1), name="act")], hooks=Hooks(before_tool=lambda *_: 1 / 0))
+    agent = Agent(
+        serve(call("act")).model(),
+        tools=[tool(lambda: ran.append(1), name="act")],
+        hooks=Hooks(before_tool=lambda *_: 1 / 0),
+    )
     with pytest.raises(RunError, match="ZeroDivisionError"):
         await agent.run("go")
     assert not ran

@@ -90,7 +90,9 @@ async def long_run(corpus, turns, *, window=8_000, stated=8_000, tokenizer=TOKEN
             outcome.summaries += 1
             return f"Pages up to {pages[0]} are read. Remember FACT-{outcome.summaries}."
         assert [message["content"] for message in body["messages"][:2]] == [INSTRUCTIONS, TASK]
-        assert not pages[0] or json.loads(body["messages"][-2]["tool_calls"][0]["function"]["arguments"]) == {"number": pages[0]}
+        assert not pages[0] or json.loads(body["messages"][-2]["tool_calls"][0]["function"]["arguments"]) == {
+            "number": pages[0]
+        }
         quarters.append(len(json.dumps([body["messages"], body["tools"]], ensure_ascii=False).encode()) // 4)
         return call("read_page", number=pages[0] + 1) if pages[0] < turns else "done"
 

@@ -26,6 +26,7 @@ class OutputType(Tool):
     def __init__(self, kind: Any) -> None:
         from pydantic import TypeAdapter
 
+        self.kind = kind
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
             schema = schema_of(self._adapter)

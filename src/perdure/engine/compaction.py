@@ -46,7 +46,9 @@ async def compact(execution: Execution, on_request: bool = False) -> bool:
     if not must_shrink and before - plan.size(plan.task + latest) < limit * _WORTH_FREEING:
         return False  # what must be kept is over the threshold by itself, but it fits
     summarised = min(plan.size(plan.task + latest) + limit * _SUMMARY, limit * _MOST_KEPT)  # what a summary would leave
-    is_enough = plan.size(short) <= max(limit * _TARGET, summarised) and not (on_request or execution.agent.hooks.compact)
+    is_enough = plan.size(short) <= max(limit * _TARGET, summarised) and not (
+        on_request or execution.agent.hooks.compact
+    )
     if is_enough or not (plan.old if overflows else unsummarised):
         if plan.size(short) < before:
             execution.live.emit(CompactionStarted(before))

@@ -36,7 +36,7 @@ def result_of(call: OpenCall, value: Any) -> ToolFinished:
 
 def _rendered(call: OpenCall, value: Any) -> ToolFinished:
     from perdure.outputs import ErrorOutputModel, MediaOutputModel, ToolOutputModel
-    from perdure.outputs.wrap import wrap
+    from perdure.outputs.wrap import is_built_in, wrap
 
     output = wrap(value)
     content = output.handle_model()
@@ -51,6 +51,9 @@ def _rendered(call: OpenCall, value: Any) -> ToolFinished:
     api = jsonable(output.handle_api())
     if type(output) is MediaOutputModel and media:
         api["base64_data"] = ""  # the bytes are stored once, as media
+    if not is_built_in(output):
+        with suppress(Exception):  # only people read it, so it must not cost the model its result
+            result = replace(result, console=clean(output.handle_console()))
     outcome = "error" if isinstance(output, ErrorOutputModel) else "ok"
     return replace(result, api=api if isinstance(api, dict) else {"value": api}, outcome=outcome)
 

@@ -56,7 +56,8 @@ async def call_model(execution: Execution) -> None:
             raise
         _record_overflow(execution, error, projected)
     finally:
-        live.is_streaming = False
+        with live.lock:
+            live.is_streaming = False
     bench = execution.driver.workbench
     bench.has_warned_of_drift = bench.has_warned_of_drift or state.counters.warn_of_drift()
 
@@ -95,7 +96,7 @@ def _record_overflow(execution: Execution, error: ModelError, projected: int) ->
         raise ModelError(f"The request is too long after {MAX_OVERFLOWS} compactions. {advice} ({error})", "overflow")
     window = error.context_window
     # A refusal of too many bytes of media says nothing about tokens.
-    if window is None and not (error.status == 413 and any(slot.media_tokens for slot in state.window.slots)):
+    if window is None and not (error.status == 413 and any(slot.weight.media for slot in state.window.slots)):
         fitted = state.counters.last_input_tokens or projected * 3 // 4
         window = max(fitted, projected // 2) if fitted < projected else projected * 3 // 4
     execution.log.stage(ContextOverflowed(execution.setup.model_id, window, projected))

@@ -106,9 +106,11 @@ class ToolFinished(_Entry, frozen=True, tag="tool_finished"):
     media: tuple[MediaPart, ...] = ()
     usage: tuple[Usage, ...] = ()  # of a sub-agent
     tool_calls: int = 0  # made by a sub-agent
+    unknown: tuple[str, ...] = ()  # fingerprints of the calls that a sub-agent has left with an unknown outcome
     uncut: str | None = None  # the whole text, where `content` is its head and tail
     is_json: bool = False  # the text is a plain return value as JSON
     api: dict[str, Any] | None = None  # the API rendering of a returned output model; media bytes are left out
+    console: str | None = None  # the console text of an output model of the user's, whose class a reader may not have
 
     @property
     def is_error(self) -> bool:
@@ -138,7 +140,7 @@ class ToolFinished(_Entry, frozen=True, tag="tool_finished"):
         from perdure.outputs.wrap import from_api, wrap
 
         if self.api is not None:
-            return from_api(self.value)
+            return from_api(self.value, self.console)
         return ErrorOutputModel(error_type=self.outcome, message=self.text) if self.is_error else wrap(self.value)
 
 
@@ -249,6 +251,11 @@ def key_of(entry: Entry | InboxItem) -> str | None:
     if type(entry) is RunStarted:
         return run_key(entry.run_id)
     return decision_key(entry.call_id) if type(entry) is ApprovalDecided else None
+
+
+def may_follow_a_wait(entry: Entry) -> bool:
+    """Whether the time before an entry may have been spent waiting or crashed. If not, it was spent working."""
+    return isinstance(entry, RunResumed | RunPaused | ApprovalDecided | Steered | Edited)
 
 
 def usage_of(entry: Entry) -> tuple[Usage, ...]:

@@ -2,37 +2,41 @@
 
 from msgspec import Struct
 
-_LOWEST = 0.1
-_NOISE = 0.1  # of one text's count, as a share of it
-_DRIFT = 0.005  # how much the text rate's variance grows in a turn, since the kind of text changes
+from perdure.journal.weight import Weight
+
+_NOISE = 0.07  # of a count, as a share of it
+_DRIFT = 0.004  # how much less sure the text rate gets in a turn, since the kind of text changes
+_LOWEST_TEXT_RATE = 0.1
+_Row = tuple[float, float, float]
 
 
 class Rates(Struct):
-    """Tokens for each unit of weight, learnt by a Kalman filter.
+    """Tokens for each unit of a `Weight`, learnt by a Kalman filter.
 
-    Text and framing have a rate each. With one rate, a run of tiny turns, which are mostly framing, would make the
-    next large result look several times its size.
+    With one rate for everything, a run of tiny turns, which are mostly framing, would make the next large result
+    look several times its size.
     """
 
     text: float = 1
     framing: float = 1
-    text_variance: float = 0.25
-    framing_variance: float = 1
-    covariance: float = 0
+    padding: float = 0
+    covariance: tuple[_Row, _Row, _Row] = ((0.25, 0, 0), (0, 1, 0), (0, 0, 0.1))
 
-    def tokens(self, text: float, framing: float) -> float:
-        return text * self.text + framing * self.framing
+    def tokens(self, weight: Weight) -> float:
+        return weight.text * self.text + weight.framing * self.framing + weight.padding * self.padding + weight.media
 
-    def learn(self, text: float, framing: float, tokens: float) -> None:
-        """Messages with these weights were counted as `tokens`."""
-        self.text_variance += _DRIFT * self.text**2
-        by_text = self.text_variance * text + self.covariance * framing
-        by_framing = self.covariance * text + self.framing_variance * framing
-        spread = by_text * text + by_framing * framing + (_NOISE * text * self.text + 10) ** 2
-        error = (tokens - self.tokens(text, framing)) / spread
-        self.text = max(_LOWEST, self.text + by_text * error)
-        self.framing = max(_LOWEST, self.framing + by_framing * error)
-        self.text_variance = min(self.text_variance - by_text**2 / spread, 0.25 * self.text**2)
-        self.framing_variance -= by_framing**2 / spread
-        bound = (self.text_variance * self.framing_variance) ** 0.5
-        self.covariance = max(-bound, min(bound, self.covariance - by_text * by_framing / spread))
+    def learn(self, weight: Weight, tokens: float) -> None:
+        """Messages of this weight were counted as `tokens`. The matrices are written out, since this runs every turn."""
+        (tt, tf, tp), (_, ff, fp), (_, _, pp) = self.covariance
+        tt = min(tt + _DRIFT * self.text**2, max(tt, 0.25))
+        t = tt * weight.text + tf * weight.framing + tp * weight.padding
+        f = tf * weight.text + ff * weight.framing + fp * weight.padding
+        p = tp * weight.text + fp * weight.framing + pp * weight.padding
+        spread = t * weight.text + f * weight.framing + p * weight.padding + (_NOISE * tokens + 10) ** 2
+        error = (tokens - self.tokens(weight)) / spread
+        self.text = max(_LOWEST_TEXT_RATE, self.text + t * error)
+        self.framing = max(0.1, self.framing + f * error)
+        self.padding = max(-0.15 * self.text, self.padding + p * error)  # never below what the text allows for it
+        tt, ff, pp = tt - t * t / spread, ff - f * f / spread, pp - p * p / spread
+        tf, tp, fp = tf - t * f / spread, tp - t * p / spread, fp - f * p / spread
+        self.covariance = (tt, tf, tp), (tf, ff, fp), (tp, fp, pp)

@@ -5,6 +5,8 @@ Only the proportions matter: the window scales these figures by what the session
 
 import string
 
+from msgspec import Struct
+
 from perdure.types.messages import MediaPart, Message, OpaquePart, ToolCallPart, ToolResultPart
 
 _PER_MESSAGE = 5
@@ -12,6 +14,19 @@ _PER_CALL = 12  # its id and framing
 # Providers count media by pixels, pages or seconds, never by bytes.
 _PER_IMAGE = 1_000
 _PER_DOCUMENT = 3_000
+
+
+class Weight(Struct, gc=False):
+    text: float = 0
+    framing: int = 0
+    padding: int = 0  # spaces in runs, which some tokenizers merge and some count one by one
+    media: int = 0  # tokens
+
+    def add(self, other: "Weight") -> None:
+        self.text += other.text
+        self.framing += other.framing
+        self.padding += other.padding
+        self.media += other.media
 
 
 def _classes() -> bytes:
@@ -45,20 +60,20 @@ def _weigh_media(part: MediaPart) -> int:
     return _PER_IMAGE if part.media_type.startswith("image/") else _PER_DOCUMENT
 
 
-def weigh(message: Message) -> tuple[float, int, int]:
-    """The weights of a message's text and of its framing, and the tokens allowed for its media."""
-    text, framing, media = 0.0, _PER_MESSAGE, 0
+def weigh(message: Message) -> Weight:
+    weight = Weight(framing=_PER_MESSAGE)
     for part in message.parts:
+        if isinstance(part, MediaPart):
+            weight.media += _weigh_media(part)
+            continue
         if isinstance(part, ToolResultPart):
-            text += weigh_text(part.content)
-            media += sum(map(_weigh_media, part.media))
+            text = part.content
+            weight.media += sum(map(_weigh_media, part.media))
         elif isinstance(part, ToolCallPart):
-            text += weigh_text(part.name + part.arguments)
-            framing += _PER_CALL
-        elif isinstance(part, MediaPart):
-            media += _weigh_media(part)
-        elif isinstance(part, OpaquePart):
-            text += weigh_text(ascii(part.native))
+            text = part.name + part.arguments
+            weight.framing += _PER_CALL
         else:
-            text += weigh_text(part.text)
-    return text, framing, media
+            text = ascii(part.native) if isinstance(part, OpaquePart) else part.text
+        weight.text += weigh_text(text)
+        weight.padding += 2 * text.count("  ")
+    return weight

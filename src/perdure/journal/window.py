@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from perdure.journal.entries import Ref
 from perdure.journal.rates import Rates
-from perdure.journal.weight import weigh
+from perdure.journal.weight import Weight, weigh
 from perdure.types.collections import serialized_size
 from perdure.types.messages import Message
 
@@ -23,14 +23,12 @@ class Slot(Struct, gc=False):
     ref: Ref
     message: Message
     size: int  # serialized bytes
-    weight: float  # of its text
-    framing: int
-    media_tokens: int
+    weight: Weight
     tokens: float | None = None  # its share of a reported count
 
     @classmethod
     def of(cls, ref: Ref, message: Message, tokens: float | None = None) -> Slot:
-        return cls(ref, message, serialized_size(message), *weigh(message), tokens)
+        return cls(ref, message, serialized_size(message), weigh(message), tokens)
 
 
 class Calibration(Struct):
@@ -63,16 +61,14 @@ class Window:
 
     def _start_counting(self) -> None:
         self._uncounted: list[Slot] = []
-        self._new_weight, self._new_framing, self._new_media = 0.0, 0, 0
+        self._uncounted_weight = Weight()
 
     def append(self, slot: Slot) -> None:
         self.slots.append(slot)
         self.size += slot.size
         if slot.tokens is None:
             self._uncounted.append(slot)
-            self._new_weight += slot.weight
-            self._new_framing += slot.framing
-            self._new_media += slot.media_tokens
+            self._uncounted_weight.add(slot.weight)
         else:
             self._counted += slot.tokens
 
@@ -86,9 +82,7 @@ class Window:
         return [slot.message for slot in self.slots]
 
     def tokens_of(self, slot: Slot) -> float:
-        if slot.tokens is not None:
-            return slot.tokens
-        return self.calibration.rates.tokens(slot.weight, slot.framing) + slot.media_tokens
+        return self.calibration.rates.tokens(slot.weight) if slot.tokens is None else slot.tokens
 
     def overhead_tokens(self, weight: int) -> float:
         known = self.calibration
@@ -99,7 +93,7 @@ class Window:
         return round(self.overhead_tokens(overhead_weight) + self._counted + self._estimate_uncounted())
 
     def _estimate_uncounted(self) -> float:
-        return self.calibration.rates.tokens(self._new_weight, self._new_framing) + self._new_media
+        return self.calibration.rates.tokens(self._uncounted_weight)
 
     def report(self, tokens: int, overhead_weight: int, model: str) -> None:
         """Take in the provider's count of a request made from the window as it is now."""
@@ -107,8 +101,8 @@ class Window:
         overhead, expected = self.overhead_tokens(overhead_weight), self._estimate_uncounted()
         added = tokens - overhead - self._counted
         if model == known.model and expected / _PLAUSIBLE < added < expected * _PLAUSIBLE:
-            if known.only_grown and overhead_weight == known.overhead_weight and not self._new_media:
-                known.rates.learn(self._new_weight, self._new_framing, added)
+            if known.only_grown and overhead_weight == known.overhead_weight and not self._uncounted_weight.media:
+                known.rates.learn(self._uncounted_weight, added)
             factor = added / self._estimate_uncounted()
             for slot in self._uncounted:
                 slot.tokens = self.tokens_of(slot) * factor

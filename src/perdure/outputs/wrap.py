@@ -60,15 +60,16 @@ class UnknownOutputModel(ToolOutputModel):
     """The API dictionary of a model whose class is not at hand."""
 
     data: dict[Any, Any]
+    console: str | None = None
 
     def handle_console(self) -> str:
-        return self._as_code().handle_console()
+        return self._as_code().handle_console() if self.console is None else self.console
 
     def handle_api(self) -> dict[str, Any]:
         return self.data
 
     def renderable(self) -> RenderableType:
-        return self._as_code().renderable()
+        return self._as_code().renderable() if self.console is None else super().renderable()
 
     def _as_code(self) -> CodeOutputModel:
         return CodeOutputModel(content=compact_json(jsonable(self.data)), language="json")
@@ -101,8 +102,17 @@ def _wrap_one(value: object) -> ToolOutputModel:
     return TextOutputModel(content=clean(data) if isinstance(data, str) else compact_json(data))
 
 
-def from_api(data: dict[str, Any]) -> ToolOutputModel:
+def is_built_in(output: ToolOutputModel) -> bool:
+    """Whether `from_api` can make it again."""
+    if type(output) is GroupOutputModel:
+        return all(map(is_built_in, output.items))
+    return type(output) in _BUILT_IN.values()
+
+
+def from_api(data: dict[str, Any], console: str | None = None) -> ToolOutputModel:
     """An output model whose `handle_api()` equals `data`: the built-in one that wrote it, or else a generic one."""
+    if console is not None:
+        return UnknownOutputModel(data=data, console=console)
     items = data.get("items")
     if data.keys() == {"type", "items"} and data["type"] == "group" and isinstance(items, list):
         with suppress(ValidationError):
