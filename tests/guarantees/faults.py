@@ -1,22 +1,24 @@
 """A real store with a fault at a chosen write."""
 
 from perdure import StoreError
-from perdure.stores import open_store
 
 WRITES = ("create", "post", "append")
-LAST_RITES = ("release", "close", "watch")  # a dead process's leases end too; the tests that kill show how
+LAST_RITES = ("release", "watch")  # a dead process's leases end too; the tests that kill show how
 
 
 class Faulty:
     """After `fail_at(n)` the nth write from now fails. If it is `fatal`, so does all that follows, as in a crash."""
 
     def __init__(self, store):
-        self._store = open_store(store) if isinstance(store, str) else store
+        self._store = store
         self._countdown = None
         self.has_failed = self.is_dead = False
 
     def fail_at(self, write, *, is_written, is_fatal):
         self._countdown, self._is_written, self._is_fatal = write, is_written, is_fatal
+
+    async def close(self):
+        """The real store is left open, since connecting again for each crash would be slow."""
 
     def __getattr__(self, name):
         method = getattr(self._store, name)

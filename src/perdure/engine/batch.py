@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,14 +16,14 @@ from msgspec.structs import replace
 from perdure.context.bus import wake
 from perdure.context.signal import Signal
 from perdure.engine.budget import check_before_call
-from perdure.engine.gate import Cleared, clear
+from perdure.engine.gate import CRASH, Cleared, clear
 from perdure.engine.results import capped, error_of, result_of
 from perdure.engine.values import stage_values
 from perdure.hooks import ToolCall
 from perdure.journal.entries import ApprovalRequested, ToolFinished, ToolStarted
-from perdure.journal.steps import not_run, without_result
+from perdure.journal.steps import not_run, outcome_unknown, without_result
 from perdure.journal.transcript import OpenCall
-from perdure.tools.base import Tool
+from perdure.tools.base import Delegate
 from perdure.tools.threads import call_user
 
 if TYPE_CHECKING:
@@ -30,12 +31,7 @@ if TYPE_CHECKING:
 
 _GRACE = 0.03  # seconds for a cancelled call to clean up, or to give its result after all
 _DELEGATE_GRACE = 2.0
-
-
-class Delegate(Tool):
-    """A tool with a journal of its own, which can stop without a result and be taken up again."""
-
-    repeatable = True
+_logger = logging.getLogger("perdure")
 
 
 class Unfinished(Struct):
@@ -63,23 +59,33 @@ class _Flight:
         self.task = loop.create_task(self._run())
 
     async def _run(self) -> ToolFinished | Unfinished:
-        cleared = self.cleared
         try:
-            try:
-                value = await cleared.tool.run(self._ctx, cleared.arguments.value)
-            except (Exception, SystemExit) as error:
-                result = error_of(cleared.call, error)
-            else:
-                if isinstance(cleared.tool, Delegate):
-                    if type(value) is Unfinished:
-                        return value
-                    result = value
-                else:
-                    result = result_of(cleared.call, value)
+            result = await (self._reconcile() if self.cleared.only_reconciles else self._call())
             self._stop_timer()
-            return await self._after_hook(result) if self._execution.agent.hooks.after_tool else result
+            if result is None:
+                return outcome_unknown(self.cleared.call, CRASH)
+            if isinstance(result, ToolFinished) and self._execution.agent.hooks.after_tool:
+                return await self._after_hook(result)
+            return result
         finally:
             self._landed(self)
+
+    async def _call(self) -> ToolFinished | Unfinished:
+        cleared = self.cleared
+        try:
+            value = await cleared.tool.run(self._ctx, cleared.arguments.value)
+        except (Exception, SystemExit) as error:
+            return error_of(cleared.call, error)
+        return value if isinstance(cleared.tool, Delegate) else result_of(cleared.call, value)
+
+    async def _reconcile(self) -> ToolFinished | None:
+        cleared = self.cleared
+        try:
+            answer = await cleared.tool.reconcile(self._ctx, cleared.arguments.value)
+        except (Exception, SystemExit):
+            _logger.exception("The reconcile function of %s failed", cleared.tool.name)
+            return None
+        return None if answer is None else result_of(cleared.call, answer)
 
     async def _after_hook(self, result: ToolFinished) -> ToolFinished:
         call, hook = self.cleared.call, self._execution.agent.hooks.after_tool
@@ -92,7 +98,9 @@ class _Flight:
         except Exception as error:  # the hook may be there to redact, so the result is withheld
             changed = error_of(call, error, "The tool ran, but the after_tool hook failed. ")
         outcome = result.outcome if result.outcome == "unknown" else changed.outcome
-        return replace(changed, outcome=outcome, usage=result.usage, tool_calls=result.tool_calls)
+        return replace(
+            changed, outcome=outcome, usage=result.usage, tool_calls=result.tool_calls, unknown=result.unknown
+        )
 
     def _time_out(self) -> None:
         self.timed_out = True
@@ -175,7 +183,7 @@ class _Batch:
         for one in cleared:  # with no wait between a start and its commit, in which a crash would make it unknown
             if one.call.started is None:
                 check_before_call(execution)
-            if one.call.started is None or not isinstance(one.tool, Delegate):
+            if one.call.started is None or not (one.only_reconciles or isinstance(one.tool, Delegate)):
                 start = ToolStarted(one.call.part.id, one.tool.name, one.arguments.json, one.tool.repeatable)
                 execution.log.stage(start)
             self._starting.append(one)
@@ -217,11 +225,14 @@ class _Batch:
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait(tasks, timeout=grace)
         if is_interrupt:
-            why = "the run was interrupted"
+            why = "the run was interrupted"  # a delegate with no result stays open: its own journal tells its story
             for flight in flights:
-                self._record(flight, why)
+                if flight.task not in delegates or (flight.task.done() and not flight.task.cancelled()):
+                    self._record(flight, why)
             for cleared in self._starting:
-                self._stage_result((not_run if cleared.call.starts == 1 else without_result)(cleared.call, why))
+                if not isinstance(cleared.tool, Delegate):
+                    has_run = cleared.only_reconciles or cleared.call.starts > 1
+                    self._stage_result((without_result if has_run else not_run)(cleared.call, why))
 
 
 async def run_calls(execution: Execution, calls: list[OpenCall]) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from perdure.engine.closing import sub_agent_of
 from perdure.journal.transcript import Spent
 from perdure.types.errors import ConfigError, LimitError
 from perdure.types.messages import Usage
@@ -27,10 +28,18 @@ def lineage(execution: Execution | None) -> Iterator[Execution]:
         execution = execution.parent
 
 
+async def find_sub_agents(driver: Driver) -> None:
+    """Open those that an earlier execution left unfinished, since what they spent counts even while they wait."""
+    driver.children.clear()
+    for call in list(driver.log.state.calls.values()):
+        if info := await sub_agent_of(driver.host.store, driver.id, call):
+            driver.children[call.part.id] = child = await driver.host.open(info.id)
+            await find_sub_agents(child)
+
+
 def _spent(driver: Driver) -> Spent:
     run = driver.log.state.run
-    children = driver.execution.children.values() if driver.execution else ()
-    parts = [run.spent if run else Spent(), *map(_spent, children)]
+    parts = [run.spent if run else Spent(), *map(_spent, driver.children.values())]
     return Spent(sum(one.tokens for one in parts), sum(one.tool_calls for one in parts), sum(one.cost for one in parts))
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.context import AgentContext
 from perdure.engine import inbox
+from perdure.engine.closing import abandon_run
 from perdure.engine.definition import Binding
 from perdure.engine.execution import Execution
 from perdure.engine.live import Live
@@ -40,6 +41,7 @@ class Driver:
         self.binding: Binding | None = None  # for a run that nobody here has asked for by name
         self.owns_context = True
         self.parent: Execution | None = None  # of a sub-agent
+        self.children: dict[str, Driver] = {}  # sub-agents by call id, until the call has its result
         self.caller: Driver | None = None  # of a step
         self.steps: set[Driver] = set()  # under way in this process
         self.decided: set[str] = set()  # calls with a decision that may still be in the inbox
@@ -90,14 +92,9 @@ class Driver:
         if change == "inbox":
             self.log.inbox_has_changed = True
             if self.execution is not None:
-                self.host.spawn(self._look_for_interrupt(self.execution))
+                self.host.spawn(self.execution.look_for_interrupt())
         if change == "inbox" or self.log.lease is None:
             self.wake()
-
-    async def _look_for_interrupt(self, execution: Execution) -> None:
-        with suppress(AgentError):  # the execution will meet the same error at its next write
-            if request := inbox.interrupt_for((await self.host.store.tail(self.id, None)).inbox, execution.run_id):
-                execution.interrupt(request.cause)
 
     async def _drive(self) -> None:
         error: BaseException | None = None
@@ -160,7 +157,7 @@ class Driver:
             await self.take_inbox()
             if run := log.state.active_run:
                 if request := inbox.interrupt_for(log.inbox, run.id):
-                    inbox.abandon_run(log, run.id, request.cause)
+                    await abandon_run(log, run.id, request.cause)
                     continue
                 if binding := self._binding_to_carry_on(run):
                     if run.resumed_at != log.state.head:  # a retry has just said so
@@ -169,12 +166,12 @@ class Driver:
                     has_run = True
                     continue
             elif (prompt := inbox.next_prompt(log.inbox)) and (binding := self._binding_to_start(prompt, has_run)):
-                inbox.start_run(log, prompt)
+                await inbox.start_run(log, prompt)
                 await self._execute(prompt.run_id, binding)
                 has_run = True
                 continue
             elif prompt and inbox.interrupt_for(log.inbox, prompt.run_id):
-                inbox.start_run(log, prompt)
+                await inbox.start_run(log, prompt)
                 continue
             if self.compaction is None or self.binding is None:
                 self._has_news = log.inbox_has_changed

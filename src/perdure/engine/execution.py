@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from perdure.context import AgentContext
 from perdure.context.signal import Signal
 from perdure.engine import inbox
-from perdure.engine.budget import Clock
+from perdure.engine.budget import Clock, find_sub_agents
+from perdure.engine.closing import abandon_run
 from perdure.engine.compaction import compact
 from perdure.engine.definition import Binding
 from perdure.engine.loop import run_loop
@@ -40,13 +41,14 @@ class Execution:
         self.agent, self.approve = binding.agent, binding.approve
         self.run_id = run_id
         self.parent = driver.parent
-        self.children: dict[str, Driver] = {}  # by call id, until the call has its result
+        self.children = driver.children
         self.undecided: set[str] = set()  # calls that `approve` has left to someone else
         base = driver.live.context
+        is_callers_choice = base._is_configured and self.parent is None
         self.ctx: AgentContext[Any] = base._derive(
             execution_id=run_id if driver.owns_context else base.execution_id,
             deps=base.deps if binding.deps is None else binding.deps,
-            _config=self.agent.context_config or base.config,
+            _config=base.config if is_callers_choice else self.agent.context_config or base.config,
             _signal=Signal(base._signal if run_id else None),  # stays set, for a thread that is left behind
         )
         self.cause: Cause | None = None  # of an interrupt
@@ -111,7 +113,7 @@ class Execution:
         if ending is not None:
             log.stage(ending)
         elif self.is_stopping:
-            inbox.abandon_run(log, self.run_id, self.cause)
+            await abandon_run(log, self.run_id, self.cause)
         await log.flush()
 
     async def _prepare(self, resources: AsyncExitStack) -> None:
@@ -129,6 +131,8 @@ class Execution:
             elif isinstance(deps, AbstractContextManager):
                 deps = resources.enter_context(deps)
             self.ctx.deps = deps
+        if self.parent is None:
+            await find_sub_agents(self.driver)
         self.driver.workbench.listed = await list_tools(agent)
         if self.run_id and (isinstance(agent.instructions, str) or not self.run_state.turns):
             text = agent.instructions
@@ -170,8 +174,16 @@ class Execution:
             self.is_stopping = True
             raise asyncio.CancelledError
 
+    async def look_for_interrupt(self) -> None:
+        with suppress(AgentError):  # the next write will meet the same error
+            if request := inbox.interrupt_for((await self.log.store.tail(self.driver.id, None)).inbox, self.run_id):
+                self.interrupt(request.cause)
+
     async def commit(self) -> None:
+        """Store what is staged. It does not return if an interrupt was stored first, so no call runs after one."""
         await self.log.flush()
+        if self.log.inbox_has_changed and not self.is_stopping:
+            await self.look_for_interrupt()
         self._stop_if_asked()
 
     async def take_inbox(self) -> bool:

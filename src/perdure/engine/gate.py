@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +10,15 @@ import msgspec
 from msgspec import Struct
 
 from perdure.engine.answers import OutputType
+from perdure.engine.budget import lineage
+from perdure.engine.closing import last_word
 from perdure.engine.results import result_of
 from perdure.hooks import Allow, Ask, Deny, Rewrite, ToolCall, Verdict
 from perdure.journal.cuts import head_and_tail
 from perdure.journal.entries import ApprovalRequested, PendingCall, ToolFinished
-from perdure.journal.steps import not_run, outcome_unknown, without_result
+from perdure.journal.steps import not_run, without_result
 from perdure.journal.transcript import Approval, OpenCall, fingerprints, parse_arguments
-from perdure.tools.base import Arguments, Tool
+from perdure.tools.base import Arguments, Delegate, Tool
 from perdure.tools.threads import call_user
 from perdure.types.errors import ConfigError, ToolError, describe
 from perdure.types.jsonable import jsonable
@@ -27,9 +28,8 @@ from perdure.types.wire import require_json
 if TYPE_CHECKING:
     from perdure.engine.execution import Execution
 
-_CRASH = "its process stopped"
+CRASH = "its process stopped"
 _REPEAT = "The same call has started before, and its outcome is unknown."
-_logger = logging.getLogger("perdure")
 
 
 class Cleared(Struct):
@@ -39,6 +39,7 @@ class Cleared(Struct):
     tool: Tool
     arguments: Arguments
     note: str = ""  # for the model, before the result
+    only_reconciles: bool = False  # it has started before, so its tool is only asked what became of it
 
 
 async def clear(execution: Execution, call: OpenCall) -> Cleared | ToolFinished | ApprovalRequested:
@@ -119,7 +120,7 @@ async def _ask_or_allow(
         return _denied(call, verdict.reason)
     if isinstance(verdict, Rewrite):
         arguments = _validate(tool, jsonable(verdict.arguments))
-    unknown = execution.state.unknown
+    unknown = set().union(*(owner.state.unknown for owner in lineage(execution)))
     is_repeat = (
         bool(unknown) and not tool.repeatable and not unknown.isdisjoint(fingerprints(call.part, arguments.json))
     )
@@ -155,15 +156,10 @@ async def _recover(execution: Execution, call: OpenCall, tool: Tool | None) -> C
     assert call.started is not None
     arguments = _validate_again(tool, call, call.started.arguments) if tool else None
     if tool is None or arguments is None:
-        return without_result(call, f"{_CRASH}, and the tool has since changed or gone")
+        why = f"{CRASH}, and the tool has since changed or gone"
+        return await last_word(execution.log.store, execution.driver.id, call, why)
     if call.started.repeatable and tool.repeatable:
-        if call.starts < execution.agent.limits.max_call_attempts:
+        if call.starts < execution.agent.limits.max_call_attempts or isinstance(tool, Delegate):
             return Cleared(call, tool, arguments)
-        return without_result(call, f"{_CRASH} in each of {call.starts} attempts")
-    await execution.commit()
-    try:
-        answer = await tool.reconcile(execution.ctx._derive(idempotency_key=call.part.id), arguments.value)
-    except Exception:
-        _logger.exception("The reconcile function of %s failed", tool.name)
-        answer = None
-    return outcome_unknown(call, _CRASH) if answer is None else result_of(call, answer)
+        return without_result(call, f"{CRASH} in each of {call.starts} attempts")
+    return Cleared(call, tool, arguments, only_reconciles=True)

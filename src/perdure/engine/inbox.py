@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
+from perdure.engine.closing import close_calls
 from perdure.engine.log import Log
 from perdure.journal import entries as e
-from perdure.journal.steps import close_calls
 from perdure.types.text import now_ms
 
 
@@ -26,7 +26,7 @@ def absorb(log: Log) -> bool:
                     continue
                 applies = True
             case e.ApprovalDecided():
-                applies = any(call.id == item.call_id for call in state.pending)
+                applies = any(call.id == item.call_id for call in state.undecided)  # a failed run may be retried
             case e.RunResumed():
                 applies = run is not None and run.id == item.run_id and run.can_retry
             case e.Edited():
@@ -46,14 +46,7 @@ def next_prompt(inbox: dict[str, e.InboxItem]) -> e.RunStarted | None:
     return next((item for item in inbox.values() if type(item) is e.RunStarted), None)
 
 
-def start_run(log: Log, prompt: e.RunStarted) -> None:
-    for result in close_calls(log.state, "its run failed"):
-        log.stage(result)
+async def start_run(log: Log, prompt: e.RunStarted) -> None:
+    await close_calls(log, "its run failed")
     log.take(e.run_key(prompt.run_id))
     log.stage(replace(prompt, at=now_ms()))
-
-
-def abandon_run(log: Log, run_id: str, cause: e.Cause | None) -> None:
-    for result in close_calls(log.state, "the run was interrupted"):
-        log.stage(result)
-    log.stage(e.RunEnded(run_id, "interrupted", cause=cause))

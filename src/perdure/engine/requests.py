@@ -13,6 +13,7 @@ from perdure.engine.driver import Driver
 from perdure.engine.execution import current
 from perdure.engine.tickets import RunTicket, Ticket
 from perdure.journal import entries as e
+from perdure.ports.store import Query
 from perdure.types.errors import AgentError, NotFoundError, SessionError
 from perdure.types.messages import Message
 from perdure.types.text import require_name
@@ -118,6 +119,20 @@ async def interrupt(driver: Driver, run_id: str | None = None, cause: e.Cause | 
     await run_errand(driver, f"interrupt:{new_id()}", e.Interrupt(run_id, cause))
 
 
+def step_id(driver: Driver, key: str) -> str:
+    return f"{driver.id}/step:{key}"
+
+
+async def interrupt_other_steps(driver: Driver) -> None:
+    """Those of the session's steps that are under way, but not in this process."""
+    ours, host = {step.id for step in driver.steps}, driver.host
+    if host.is_closing:
+        return
+    unfinished = await host.store.sessions(Query(parent=driver.id, unfinished=True, limit=2**31 - 1))
+    ids = [info.id for info in unfinished if info.id.startswith(step_id(driver, "")) and info.id not in ours]
+    await asyncio.gather(*map(interrupt, [await host.open(one) for one in ids]))
+
+
 async def withdraw(driver: Driver, run_id: str) -> bool:
     """Take back a prompt whose run has not started."""
     if is_withdrawn := await driver.host.store.withdraw(driver.id, e.run_key(run_id)):
@@ -148,6 +163,8 @@ async def attended(driver: Driver, ticket: RunTicket) -> AsyncIterator[None]:
 
 async def decide(driver: Driver, decision: e.ApprovalDecided) -> None:
     """The first decision on a call stands. The same one again is no error; a different one is."""
+    if (parent := driver.info.parent) is not None:  # or the two could hold different decisions
+        raise SessionError(f"A sub-agent's calls are decided in its parent, session {parent!r}")
     await driver.log.catch_up()
     key, state = e.decision_key(require_name(decision.call_id, "A call's id")), driver.log.state
     if any(call.id == decision.call_id for call in state.pending):

@@ -15,7 +15,6 @@ import msgspec
 
 from perdure.context import AgentContext
 from perdure.engine import requests
-from perdure.engine.batch import Delegate
 from perdure.engine.definition import Binding, Definition
 from perdure.engine.driver import Driver
 from perdure.engine.log import entries_of
@@ -24,7 +23,7 @@ from perdure.journal.codec import to_json
 from perdure.journal.entries import ToolFinished
 from perdure.ports.model import Model, ModelEvent, ModelReply, ModelRequest
 from perdure.ports.store import NewSession, SessionInfo
-from perdure.tools.base import Arguments, Tool
+from perdure.tools.base import Arguments, Delegate, Tool
 from perdure.tools.function import FunctionTool
 from perdure.types.errors import ConfigError, ToolError, UnknownOutcomeError
 from perdure.types.jsonable import jsonable
@@ -101,7 +100,7 @@ async def call_step(caller: Driver, binding: Binding | None, tool: Tool, argumen
     if isinstance(tool, Delegate):
         raise ConfigError("An agent is made a step with agent.run(…, runtime=, session=, key=), not with session.call")
     tool.validate(arguments := jsonable(arguments))
-    step_id, metadata = f"{caller.id}/step:{key}", {"idempotency_key": f"call_{os.urandom(12).hex()}"}
+    step_id, metadata = requests.step_id(caller, key), {"idempotency_key": f"call_{os.urandom(12).hex()}"}
     driver = await caller.host.open(step_id, NewSession(SessionInfo(step_id, tool.name, "new", metadata, caller.id)))
     driver.caller, driver.live.context.session_id, driver.live.context._parent = caller, caller.id, caller.live.context
     step = _Step(tool, driver.info.metadata["idempotency_key"])

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from perdure.context import AgentContext
 from perdure.engine import requests
-from perdure.engine.batch import Delegate, Unfinished
+from perdure.engine.batch import Unfinished
 from perdure.engine.budget import lineage
+from perdure.engine.closing import SUB_AGENT_RUN, last_word, sub_agent_id
 from perdure.engine.definition import Binding, Definition
 from perdure.engine.driver import Driver
 from perdure.engine.execution import Execution, current
@@ -19,14 +20,13 @@ from perdure.engine.results import result_of
 from perdure.engine.tickets import RunTicket
 from perdure.journal.entries import ApprovalRequested, ToolFinished, decision_key
 from perdure.journal.events import SubagentEvent
+from perdure.journal.steps import sub_agent_stopped
 from perdure.journal.transcript import OpenCall
 from perdure.ports.store import NewSession, SessionInfo
-from perdure.tools.base import Arguments
+from perdure.tools.base import Arguments, Delegate
 from perdure.types.errors import LimitError, SessionError, StoreError, ToolError
 from perdure.types.event import AgentEvent
 from perdure.types.input import AgentInput
-
-_RUN_ID = "task"
 
 
 class SubAgent(Delegate):
@@ -56,7 +56,7 @@ class SubAgent(Delegate):
         try:
             child = await self._attach(parent, call, ctx)
             ticket = await _run_child(parent, child, arguments)
-            return await self._outcome(call, child, ticket)
+            return await self._outcome(parent, call, child, ticket)
         except StoreError as error:
             return Unfinished([], error)
         except SessionError:
@@ -66,7 +66,7 @@ class SubAgent(Delegate):
 
     async def _attach(self, parent: Execution, call: OpenCall, ctx: AgentContext[Any]) -> Driver:
         call_id, host = call.part.id, parent.driver.host
-        child_id = f"{parent.driver.id}/{call_id}"
+        child_id = sub_agent_id(parent.driver.id, call)
         child = await host.open(child_id, NewSession(SessionInfo(child_id, self.agent.name, parent=parent.driver.id)))
         if child.task is not None:  # still letting go of its lease
             await asyncio.wait([child.task])
@@ -84,7 +84,9 @@ class SubAgent(Delegate):
                 await requests.post(child, decision_key(pending_id), approval.decision)
         return child
 
-    async def _outcome(self, call: OpenCall, child: Driver, ticket: RunTicket) -> ToolFinished | Unfinished:
+    async def _outcome(
+        self, parent: Execution, call: OpenCall, child: Driver, ticket: RunTicket
+    ) -> ToolFinished | Unfinished:
         report = await report_of(child, ticket)
         if report.status == "paused":
             asked = [one for one in child.log.state.pending if one.id not in call.nested]
@@ -92,16 +94,17 @@ class SubAgent(Delegate):
                 return Unfinished([ApprovalRequested(one, via=call.part.id) for one in asked])
         output = report.output(None)
         if output.status == "finished":
-            result = result_of(call, output.value)
-        else:
-            why = output.content.value if output.is_error() else f"it was {output.status}"
-            result = ToolFinished(call.part.id, self.name, f"The sub-agent did not finish: {why}", "error")
-        return replace(result, usage=output.usage, tool_calls=report.tool_calls)
+            result, unknown = result_of(call, output.value), tuple(sorted(child.log.state.unknown))
+            return replace(result, usage=output.usage, tool_calls=report.tool_calls, unknown=unknown)
+        why = output.content.value if output.is_error() else f"it was {output.status}"
+        if child.log.state.calls:
+            return await last_word(parent.log.store, parent.driver.id, call, why)
+        return sub_agent_stopped(call, why, child.log.state, output.usage)
 
 
 async def _run_child(parent: Execution, child: Driver, task: str) -> RunTicket:
     assert child.binding is not None
-    ticket = requests.expect_run(child, _RUN_ID, child.binding)
+    ticket = requests.expect_run(child, SUB_AGENT_RUN, child.binding)
     try:
         await requests.send(child, ticket, AgentInput.text(task).to_message())
         await ticket.wait()

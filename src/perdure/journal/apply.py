@@ -24,7 +24,7 @@ def apply(state: Transcript, entry: e.Entry) -> None:
     if type(entry) is e.RunStarted:
         state.run = RunState(entry.run_id, entry.agent, start=state.head, last_at=entry.at)
     run = state.run or RunState("", "", 0, 0, "finished")  # before the first run, a stand-in to be thrown away
-    if run.status == "running" and not isinstance(entry, e.RunResumed | e.ApprovalDecided):  # those end a wait
+    if run.status == "running" and not e.may_follow_a_wait(entry):
         run.worked_ms += max(0, entry.at - run.last_at)
     run.last_at = entry.at
 
@@ -106,6 +106,7 @@ def _tool_finished(state: Transcript, run: RunState, entry: e.ToolFinished) -> N
     call = state.calls.pop(entry.call_id)
     _spend(state, run, entry.usage)
     run.spent.tool_calls += entry.tool_calls
+    state.unknown.update(entry.unknown)
     _add(state, entry.message)
     state.has_cuts |= entry.uncut is not None
     if call.started:

@@ -2,20 +2,13 @@
 
 from collections.abc import Sequence
 
-from perdure.journal.apply import fold
-from perdure.journal.entries import Entry, ModelReplied, RunEnded, RunStarted
-from perdure.journal.steps import close_calls
+from perdure.journal.entries import Entry, ModelReplied, RunStarted
 from perdure.types.errors import ConfigError
 
 
-def fork_entries(entries: Sequence[Entry], turn: int | None) -> list[Entry]:
-    """All up to the `turn`th reply and its results. No call stays open, or both sessions would run it."""
-    kept = list(entries if turn is None else entries[: _end_of_turn(entries, turn)])
-    state = fold(kept)
-    kept += close_calls(state, "the session was forked")
-    if run := state.active_run:
-        kept.append(RunEnded(run.id, "interrupted", cause="fork"))
-    return kept
+def through_turn(entries: Sequence[Entry], turn: int | None) -> list[Entry]:
+    """All up to the `turn`th reply and its results."""
+    return list(entries if turn is None else entries[: _end_of_turn(entries, turn)])
 
 
 def _end_of_turn(entries: Sequence[Entry], turn: int) -> int:

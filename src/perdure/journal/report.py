@@ -27,7 +27,7 @@ class Report:
         self._last_at = self._duration_ms = 0
 
     def add(self, entry: e.Entry) -> None:
-        if self._last_at and self._ending is None and not isinstance(entry, e.RunResumed | e.ApprovalDecided):
+        if self._last_at and self._ending is None and not e.may_follow_a_wait(entry):
             self._duration_ms += max(0, entry.at - self._last_at)
         self._last_at = entry.at
         if self._ending is not None and not isinstance(entry, e.RunResumed):

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from perdure.journal.entries import Outcome, PendingCall, ToolFinished
 from perdure.journal.transcript import OpenCall, RunState, Transcript
+from perdure.types.messages import Usage
 
 
 class Policy(Struct, frozen=True):
@@ -64,5 +65,12 @@ def without_result(call: OpenCall, why: str) -> ToolFinished:
     return outcome_unknown(call, why)
 
 
-def close_calls(state: Transcript, why: str) -> list[ToolFinished]:
-    return [without_result(call, why) for call in state.calls.values()]
+def sub_agent_stopped(call: OpenCall, why: str, child: Transcript, usage: tuple[Usage, ...]) -> ToolFinished:
+    """The result of a call whose sub-agent will not finish. `child` is its transcript, with no call left open."""
+    calls = child.run.spent.tool_calls if child.run else 0
+    text = f"The sub-agent did not finish: {why.rstrip('.')}." + " It may have done part of its task." * bool(calls)
+    if child.unknown:
+        text += " The outcome of some of its calls is unknown. Check before you try it again."
+    outcome: Outcome = "unknown" if child.unknown else "error"
+    unknown = tuple(sorted(child.unknown))
+    return ToolFinished(call.part.id, call.part.name, text, outcome, usage=usage, tool_calls=calls, unknown=unknown)

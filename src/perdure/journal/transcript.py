@@ -34,7 +34,7 @@ class OpenCall(Struct):
 
     @property
     def approvals(self) -> list[Approval]:
-        return [self.approval] if self.approval else list(self.nested.values())
+        return [*filter(None, [self.approval]), *self.nested.values()]
 
     @property
     def is_waiting(self) -> bool:
@@ -109,10 +109,12 @@ class Transcript(Facts):
         return self.run if self.run and self.run.is_active else None
 
     @property
-    def pending(self) -> list[PendingCall]:
-        if not self.active_run:
-            return []
+    def undecided(self) -> list[PendingCall]:
         return [one.request.call for call in self.calls.values() for one in call.approvals if one.decision is None]
+
+    @property
+    def pending(self) -> list[PendingCall]:
+        return self.undecided if self.active_run else []
 
     @property
     def status(self) -> SessionStatus:

@@ -62,6 +62,12 @@ class Tool(ABC):
         return f"<Tool {self.name}>"
 
 
+class Delegate(Tool):
+    """A tool with a journal of its own, which can stop without a result and be taken up again."""
+
+    repeatable = True
+
+
 @runtime_checkable
 class Toolset(Protocol):
     """Tools that are known only at run time, such as a remote server's."""
