@@ -14,11 +14,13 @@ from perdure.journal.entries import Edited, Ref
 from perdure.ports.model import Model
 from perdure.tools.base import Tool
 from perdure.types.conversation import ConversationState
-from perdure.types.errors import ConfigError, StoreError
+from perdure.types.errors import ConfigError, DecodeError, StoreError
 from perdure.types.messages import Message
 from perdure.types.runtime_state import RuntimeState
 from perdure.types.settings import AgentConfig, ThinkingLevel
 from perdure.types.text import clean_json
+
+_SET_BY_RUNS = ("is_streaming", "stream_message", "pending_tool_calls", "error")
 
 
 class Draft:
@@ -48,11 +50,16 @@ class Draft:
 
     @config.setter
     def config(self, config: AgentConfig) -> None:
+        if not isinstance(config, AgentConfig):
+            raise ConfigError(f"config takes an AgentConfig(model, thinking_level), not a {type(config).__name__}")
         self.model, self.thinking_level = config.model, config.thinking_level
 
     def _settle(self, driver: Driver, agent: Definition | None) -> Edited | None:
         """The entry for what has changed. Objects, which cannot be stored, are handed to this process's driver."""
         (before, counters, model, thinking_level), now = self._before, self.runtime_state
+        for name in _SET_BY_RUNS:  # `reset` may clear them
+            if getattr(now, name) and getattr(now, name) != getattr(before, name):
+                raise ConfigError(f"A session's {name} follows its runs, so an edit cannot set it")
         changes = self._message_changes()
         if now.system_prompt != before.system_prompt:
             changes["system_prompt"] = clean_json(now.system_prompt or "")
@@ -68,7 +75,8 @@ class Draft:
         if self.model != model:
             if agent and self.model:
                 agent._resolve_model(self.model)
-            changes["model"] = self.model if isinstance(self.model, str) else ""
+            chosen = self.model or ""
+            changes["model"] = chosen if isinstance(chosen, str) else driver.workbench.keep(chosen)
         tools = [tool for tool in checked_tools(now.tools) if isinstance(tool, Tool)]
         if len(tools) != len(now.tools):
             raise ConfigError("A toolset goes in Agent(tools=…). An edit takes single tools: use its list_tools().")
@@ -78,8 +86,6 @@ class Draft:
             return None
         entry = _storable(Edited(**changes))
         driver.workbench.tools.update({tool.name: tool for tool in tools if tool not in before.tools})
-        if "model" in changes:
-            driver.workbench.model = None if isinstance(self.model, str) else self.model
         return entry
 
     def _message_changes(self) -> dict[str, Any]:
@@ -100,7 +106,9 @@ def _storable(entry: Edited) -> Edited:
     """An entry that could not be read back would break the session for good, so it is tried first."""
     try:
         checked: Edited = decode(to_json(entry).decode())
-    except (StoreError, TypeError) as error:
+        if checked.counters is not None:
+            checked.counters.check()
+    except (DecodeError, StoreError, TypeError) as error:
         raise ConfigError(f"This edit cannot be stored: {error.__context__ or error}") from None
     return checked
 

@@ -86,7 +86,7 @@ class RichAgentContext(AgentContext[Deps]):
             super().__init__(execution_id, session_id, deps=deps)
         self._recorder = _Recorder()
         self._listener = Listener(self._recorder.take)
-        self._bus.add(self._listener)
+        self._bus.shared.add(self._listener)
 
     @property
     def metrics(self) -> ExecutionMetrics:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def _system_prompt(driver: Driver, agent: Definition | None) -> str:
     state = driver.log.state
-    is_due = agent is not None and state.overrides.system_prompt is None and not state.active_run
+    is_due = state.overrides.system_prompt is None and not (state.active_run and state.instructions)
     return agent.instructions if agent and is_due and isinstance(agent.instructions, str) else state.system_prompt
 
 

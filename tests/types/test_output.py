@@ -13,8 +13,8 @@ from perdure import (
     RunError,
     TokenUsage,
     ToolUsage,
-    Usage,
 )
+from perdure.models import Usage
 
 
 def test_an_output_with_every_detail():

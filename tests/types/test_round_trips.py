@@ -10,11 +10,20 @@ from perdure import (
     AgentInput,
     AgentOutput,
     AgentState,
+    ConversationState,
     DecodeError,
+    MediaPart,
+    Message,
+    OpaquePart,
     OutputContent,
+    ReasoningPart,
     ReasoningStep,
     ReasoningStepType,
+    StopReason,
+    TextPart,
     TokenUsage,
+    ToolCallPart,
+    ToolResultPart,
     ToolUsage,
 )
 
@@ -49,7 +58,40 @@ STEP_TYPES = constants(ReasoningStepType) | TEXT.map(ReasoningStepType.custom)
 STEPS = st.builds(ReasoningStep, STEP_TYPES, TEXT, COUNT, COUNT)
 TOOLS = st.builds(ToolUsage.succeeded, TEXT, JSON, JSON, COUNT) | st.builds(ToolUsage.failure, TEXT, JSON, TEXT, COUNT)
 TOKENS = st.builds(TokenUsage, COUNT, COUNT, st.none() | COUNT)
+
+NATIVE = st.dictionaries(st.text("abc"), nested(st.none() | st.integers() | st.text("aé"), st.text("abc")), max_size=2)
+MEDIA = st.builds(MediaPart, TEXT, st.binary(max_size=8), st.none() | TEXT, st.none() | TEXT)
+PARTS = st.one_of(
+    st.builds(TextPart, TEXT, st.none() | NATIVE),
+    st.builds(ReasoningPart, TEXT, st.none() | NATIVE),
+    MEDIA,
+    st.builds(ToolCallPart, TEXT, TEXT, TEXT, TEXT, st.none() | NATIVE),
+    st.builds(ToolResultPart, TEXT, TEXT, st.booleans(), st.lists(MEDIA, max_size=1).map(tuple)),
+    st.builds(OpaquePart, NATIVE),
+)
+MESSAGES = st.builds(
+    Message, st.sampled_from(["user", "assistant", "tool"]), st.lists(PARTS, max_size=3), st.text("ab")
+)
+TOKEN_COUNT = st.integers(0, 2**40)
+CHANGES = st.one_of(
+    st.tuples(st.sampled_from(["add_user_message", "add_assistant_message"]), TEXT),
+    st.tuples(st.just("add_tool_result"), TEXT, TEXT),
+    st.tuples(st.sampled_from(["record_usage", "record_provider_turn"]), TOKEN_COUNT, TOKEN_COUNT),
+    st.tuples(st.just("set_stop_reason"), st.sampled_from(StopReason)),
+    st.tuples(st.just("increment_iteration")),
+)
+
+
+@st.composite
+def conversations(draw):
+    state = ConversationState(draw(st.lists(MESSAGES, max_size=3)))
+    for method, *arguments in draw(st.lists(CHANGES, max_size=6)):
+        getattr(state, method)(*arguments)
+    return state
+
+
 VALUES = {
+    ConversationState: conversations(),
     AgentInput: shared_variants(AgentInput) | OBJECT.map(AgentInput.map) | st.lists(JSON).map(AgentInput.multimodal),
     OutputContent: CONTENTS,
     AgentState: constants(AgentState) | TEXT.map(AgentState.error),
@@ -81,7 +123,7 @@ def test_a_value_survives_json_pickle_and_copy(cls, data):
         copy.deepcopy(value),
     ]
     assert twins == [value] * 4
-    if cls not in (AgentOutput, ToolUsage):
+    if cls not in (AgentOutput, ToolUsage, ConversationState):
         assert {*twins} == {value}
 
 

@@ -71,12 +71,21 @@ class Subscription:
             while self._waiters:
                 wake(self._waiters.pop())
 
+    def __enter__(self) -> Subscription:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def __aiter__(self) -> Subscription:
         return self
 
     async def __anext__(self) -> AgentEvent:
-        if self._events or await self._arrival():
-            return self._events.popleft()
+        while self._events or await self._arrival():
+            try:
+                return self._events.popleft()
+            except IndexError:  # another thread got there first
+                continue
         raise StopAsyncIteration
 
     async def take_all(self) -> Iterable[AgentEvent]:
@@ -95,18 +104,34 @@ class Subscription:
                     return False
                 self._waiters = [waiter for waiter in self._waiters if not waiter.done()]
                 self._waiters.append(waiter := asyncio.get_running_loop().create_future())
-            await waiter
+            self._bus.awaited.add(waiter)
+            try:
+                await waiter
+            finally:
+                self._bus.awaited.discard(waiter)
         return True
 
 
 class EventBus:
-    """Holds its receivers weakly, so that one that is dropped is freed."""
+    """Holds its receivers weakly, so that one that is dropped is freed.
 
-    __slots__ = ("_receivers", "lock")
+    A session has a bus of its own, which passes everything `upstream` to its context's. So the reader of a run gets
+    only that session's events, however many sessions share the context.
+    """
+
+    __slots__ = ("_receivers", "awaited", "lock", "upstream")
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        # asyncio holds tasks weakly too, so without this a reader in a task that nobody keeps would be collected.
+        self.awaited: set[asyncio.Future[None]] = set()
         self._receivers: tuple[weakref.ref[Subscription | Listener], ...] = ()
+        self.upstream: EventBus | None = None
+
+    @property
+    def shared(self) -> EventBus:
+        """The one to which a context's subscribers listen."""
+        return self.upstream or self
 
     def add(self, receiver: Subscription | Listener) -> None:
         with self.lock:
@@ -121,3 +146,5 @@ class EventBus:
             for ref in self._receivers:
                 if (receiver := ref()) is not None:
                     receiver.deliver(event)
+            if (upstream := self.upstream) is not None and upstream._receivers:
+                upstream.emit(event)

@@ -8,12 +8,12 @@ from typing_extensions import TypeVar
 
 from perdure.context.bus import BUFFER, EventBus, Subscription
 from perdure.context.signal import Signal
+from perdure.types.errors import ConfigError
 from perdure.types.event import AgentEvent
 from perdure.types.settings import ContextConfig, require_number
 from perdure.types.wire import require_json
 
 Deps = TypeVar("Deps", default=Any)
-_DEFAULTS = ContextConfig()
 _ABSENT = object()
 
 
@@ -28,7 +28,8 @@ class AgentContext(Generic[Deps]):
         self.session_id = session_id
         self.deps: Deps = deps  # type: ignore[assignment]
         self.idempotency_key = ""  # in a tool, the call's id: unique, and the same after a crash
-        self._config = _DEFAULTS
+        self._config = ContextConfig()
+        self._is_configured = False
         self._parent: AgentContext[Any] | None = None
         self._values: dict[str, Any] = {}
         self._json_only = False
@@ -41,11 +42,17 @@ class AgentContext(Generic[Deps]):
 
     def child(self, execution_id: str) -> Self:
         """A context with values of its own, which shares this one's interrupt signal and event bus."""
-        return self._derive(execution_id=execution_id, _parent=self, _values={})
+        return self._derive(execution_id=execution_id, _parent=self, _values={}, _json_only=False)
 
     def with_config(self, config: ContextConfig) -> Self:
         """The same context, values included, under other settings."""
-        return self._derive(_config=config)
+        if not isinstance(config, ContextConfig):
+            raise ConfigError(f"with_config takes a ContextConfig(…), not a {type(config).__name__}")
+        return self._derive(_config=config, _is_configured=True)
+
+    def clone(self) -> Self:
+        """Another handle on the same values, interrupt signal and event bus."""
+        return self._derive()
 
     def _derive(self, **changes: Any) -> Self:
         derived = object.__new__(type(self))
@@ -101,13 +108,17 @@ class AgentContext(Generic[Deps]):
         await self._signal.wait()
 
     def emit_event(self, event: AgentEvent) -> None:
+        if not isinstance(event, AgentEvent):
+            raise ConfigError(f"emit_event takes an AgentEvent(event_type, data), not a {type(event).__name__}")
         self._bus.emit(event)
 
     def subscribe(self, event_type: str = "*", *, buffer: int = BUFFER) -> Subscription:
         """Receive the events of one type, or all of them, from now on."""
+        if not isinstance(event_type, str):
+            raise ConfigError(f"subscribe takes an event's name, such as 'text_delta', not {event_type!r}")
         require_number("buffer", buffer)
-        subscription = Subscription(self._bus, event_type, buffer)
-        self._bus.add(subscription)
+        bus = self._bus.shared
+        bus.add(subscription := Subscription(bus, event_type, buffer))
         return subscription
 
     def __repr__(self) -> str:

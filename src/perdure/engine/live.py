@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from perdure.context import AgentContext
+from perdure.context.bus import EventBus
 from perdure.journal import entries as e
 from perdure.journal.events import StateChanged, stored_event, unseen_text
 from perdure.types.deltas import TextDelta
@@ -34,12 +35,14 @@ class Live:
         self.text: list[str] = []  # kept until the reply is published, for a reader who joins in between
         self.reasoning: list[str] = []
         self.lock = lock
+        self._bus = EventBus()
         self.use(context)
 
     def use(self, context: AgentContext[Any], send: Callable[[AgentEvent], None] | None = None) -> None:
         """Events go to the context's bus, or else to `send`."""
-        self.context = context
-        self.send = send or context._bus.emit
+        self._bus.upstream = context._bus.shared
+        self.context = context if send else context._derive(_bus=self._bus)
+        self.send = send or self._bus.emit
 
     def emit(self, payload: Any) -> None:
         self.send(AgentEvent(payload.event_type, payload, time.time_ns() // 1_000_000, self.source))

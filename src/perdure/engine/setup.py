@@ -25,6 +25,7 @@ from perdure.types.errors import ConfigError
 from perdure.types.settings import AgentConfig
 
 _RESERVED = (ANSWER_TOOL, PAGING_TOOL)
+_OBJECT = "object:"
 _SMALLEST_WINDOW = 2_000  # of any model in the table, which is slow to load and so is not consulted below it
 
 
@@ -35,17 +36,23 @@ class Workbench:
         self.history = History()
         self.memo: dict[Any, Any] = {}
         self.specs: tuple[ToolSpec, ...] = ()
-        self.model: Model | None = None
+        self.models: dict[str, Model] = {}
         self.tools: dict[str, Tool] = {}
         self.listed: list[Tool] | None = None  # the agent's tools as last listed, toolsets included
         self.has_warned_of_drift = False
 
+    def keep(self, model: Model) -> str:
+        """A name for the journal. It means this object here, and the agent's own model in any other process."""
+        self.models[name := f"{_OBJECT}{model_id(model)}@{id(model):x}"] = model
+        return name
+
     def config(self, agent: Definition, overrides: Overrides) -> AgentConfig:
         level = overrides.thinking_level
-        if not (overrides.model or self.model or level):
+        if not (overrides.model or level):
             return agent.config
         level = agent.thinking_level if level is None else None if level == "default" else level
-        return AgentConfig(overrides.model or self.model or agent.config.model, level)
+        model = self.models.get(overrides.model) if overrides.model.startswith(_OBJECT) else overrides.model
+        return AgentConfig(model or agent.config.model, level)
 
     def chosen_tools(self, agent: Definition, overrides: Overrides) -> list[Tool]:
         own = self.listed if self.listed is not None else [one for one in agent.tools if isinstance(one, Tool)]

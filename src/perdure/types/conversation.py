@@ -11,10 +11,11 @@ import msgspec
 
 from perdure.types.collections import MessageList
 from perdure.types.counters import Counters
-from perdure.types.errors import DecodeError
+from perdure.types.errors import ConfigError, DecodeError
 from perdure.types.messages import Message, StopReason
+from perdure.types.settings import require_count
 from perdure.types.text import clean, clean_json
-from perdure.types.wire import convert
+from perdure.types.wire import convert, read
 
 T = TypeVar("T")
 
@@ -48,6 +49,13 @@ class TokenSource:
 class _Wire(Counters, kw_only=True, omit_defaults=False):
     messages: list[Message]
     tool_results: list[ToolResult] = []  # noqa: RUF012 - msgspec copies it
+
+    def check(self) -> None:
+        super().check()
+        for m, message in enumerate(self.messages):
+            for p, part in enumerate(message.parts):
+                if native := getattr(part, "native", None):
+                    read(native, Any, f"messages[{m}].parts[{p}].native")
 
 
 class _Counter(Generic[T]):
@@ -87,6 +95,10 @@ class ConversationState:
         self._counters = Counters(**counters)
         self._warned = False
 
+    @staticmethod
+    def default() -> ConversationState:
+        return ConversationState()
+
     def _counters_to_change(self) -> Counters:
         return self._counters
 
@@ -115,14 +127,20 @@ class ConversationState:
         self.iteration += 1
 
     def set_stop_reason(self, reason: StopReason) -> None:
-        self.stop_reason = reason
+        if reason not in list(StopReason):
+            raise ConfigError(f"The reason must be a StopReason, such as StopReason.TOOL_USE, not {reason!r}")
+        self.stop_reason = StopReason(reason)
 
     def record_usage(self, input: int, output: int) -> None:
         """Add one model call to the totals, and keep its input count as the latest report."""
+        require_count("input", input)
+        require_count("output", output)
         self._counters_to_change().add(input, output)
         self.record_provider_turn(input, self.estimate_tokens())
 
     def record_provider_turn(self, input_tokens: int, estimate_at_report: int) -> None:
+        require_count("input_tokens", input_tokens)
+        require_count("estimate_at_report", estimate_at_report)
         self._counters_to_change().report(input_tokens, estimate_at_report)
         self._warned = self._warned or self._counters.warn_of_drift()
 
@@ -150,6 +168,11 @@ class ConversationState:
         clone._counters = copy.copy(self._counters)
         return clone
 
+    def clone_from(self, source: ConversationState) -> None:
+        """Become a copy of `source`."""
+        source = source.clone()
+        self.messages, self.tool_results, self._counters = source.messages, source.tool_results, source._counters
+
     def __copy__(self) -> ConversationState:
         return self.clone()
 
@@ -168,11 +191,9 @@ class ConversationState:
             data = clean_json(data)
         except RecursionError:
             raise DecodeError("ConversationState", "is nested too deeply") from None
-        fields = _fields(convert(data, _Wire, "ConversationState"))
-        for name in Counters.__struct_fields__:
-            if isinstance(fields[name], int | float) and not 0 <= fields[name] < 2**63:
-                raise DecodeError(name, f"expected a number from 0 up, got {fields[name]}")
-        return ConversationState(**fields)
+        wire = convert(data, _Wire, "ConversationState")
+        wire.check()
+        return ConversationState(**_fields(wire))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ConversationState):

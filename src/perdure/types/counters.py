@@ -4,6 +4,7 @@ import logging
 
 from msgspec import Struct
 
+from perdure.types.errors import DecodeError
 from perdure.types.messages import StopReason
 
 _DRIFT_WORTH_A_WARNING = 2
@@ -19,6 +20,11 @@ class Counters(Struct, omit_defaults=True):
     last_input_tokens: int | None = None
     last_estimate_at_report: int | None = None
     last_estimate_divergence: float | None = None
+
+    def check(self) -> None:
+        for name in self.__struct_fields__:
+            if isinstance(value := getattr(self, name), int | float) and not 0 <= value < 2**63:
+                raise DecodeError(name, f"expected a number from 0 up, got {value}")
 
     def add(self, input_tokens: int, output_tokens: int) -> None:
         self.input_tokens += input_tokens

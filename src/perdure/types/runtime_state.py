@@ -9,27 +9,53 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.types.lifecycle import AgentState
 from perdure.types.messages import Message, StopReason
-from perdure.types.settings import AgentConfig, ThinkingLevel, require_number
+from perdure.types.settings import AgentConfig, ThinkingLevel, require_count
 
 if TYPE_CHECKING:
     from perdure.ports.model import Model
     from perdure.tools.base import Tool
     from perdure.types.conversation import ConversationState
 
+# The limit comes before the messages that it applies to.
+_FIELDS = (
+    "max_messages",
+    "messages",
+    "system_prompt",
+    "tools",
+    "is_streaming",
+    "stream_message",
+    "pending_tool_calls",
+    "error",
+)
+
 
 class RuntimeState:
     """What an agent is working with. Safe across threads. `session.runtime_state` is a live, read-only one."""
 
-    def __init__(self) -> None:
-        self.system_prompt = ""
-        self.tools: list[Tool] = []
-        self._messages: list[Message] = []
-        self.is_streaming = False
-        self.stream_message: Message | None = None
-        self.pending_tool_calls: set[str] = set()
-        self.error: str | None = None
-        self.max_messages = 0  # no limit
+    def __init__(
+        self,
+        system_prompt: str = "",
+        tools: Iterable[Tool] = (),
+        messages: Iterable[Message] = (),
+        is_streaming: bool = False,
+        stream_message: Message | None = None,
+        pending_tool_calls: Iterable[str] = (),
+        error: str | None = None,
+        max_messages: int = 0,
+    ) -> None:
+        self.system_prompt = system_prompt
+        self.tools = list(tools)
+        self._messages = list(messages)
+        self.is_streaming = is_streaming
+        self.stream_message = stream_message
+        self.pending_tool_calls = set(pending_tool_calls)
+        self.error = error
         self._lock = threading.RLock()
+        self.set_max_messages(max_messages)
+
+    @staticmethod
+    def default() -> RuntimeState:
+        return RuntimeState()
 
     @property
     def messages(self) -> list[Message]:
@@ -65,7 +91,7 @@ class RuntimeState:
 
     def set_max_messages(self, max: int) -> None:
         """Keep only this many of the newest messages. 0 is no limit."""
-        require_number("max_messages", max, inclusive=True)
+        require_count("max_messages", max)
         with self._lock:
             self.max_messages = max
             self._trim()
@@ -88,13 +114,15 @@ class RuntimeState:
 
     def clone(self) -> RuntimeState:
         """An independent copy, which may be changed freely."""
-        clone = RuntimeState()
         with self._lock:
-            for name in ("system_prompt", "is_streaming", "stream_message", "error", "max_messages"):
-                setattr(clone, name, getattr(self, name))
-            clone.tools, clone._messages = list(self.tools), list(self.messages)
-            clone.pending_tool_calls = set(self.pending_tool_calls)
-        return clone
+            return RuntimeState(**{name: getattr(self, name) for name in _FIELDS})
+
+    def clone_from(self, source: RuntimeState) -> None:
+        """Become a copy of `source`."""
+        source = source.clone()
+        with self._lock:
+            for name in _FIELDS:
+                setattr(self, name, getattr(source, name))
 
     def __copy__(self) -> RuntimeState:
         return self.clone()

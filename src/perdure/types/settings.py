@@ -22,6 +22,11 @@ def require_number(name: str, value: object, minimum: float = 0, *, inclusive: b
     raise ConfigError(f"{name} must be a number {'of at least' if inclusive else 'above'} {minimum}, not {value!r}")
 
 
+def require_count(name: str, value: object) -> None:
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ConfigError(f"{name} must be a whole number from 0 up, not {value!r}")
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Limits:
     """What one run may use. None is no limit. Tokens, tool calls and cost include those of sub-agents."""
@@ -68,7 +73,7 @@ class ContextConfig:
 
     def __post_init__(self) -> None:
         require_number("ContextConfig.timeout_ms", self.timeout_ms)
-        require_number("ContextConfig.max_retries", self.max_retries, inclusive=True)
+        require_count("ContextConfig.max_retries", self.max_retries)
 
 
 @dataclass(frozen=True, slots=True)
