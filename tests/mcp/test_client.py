@@ -49,7 +49,7 @@ async def test_many_tasks_share_one_process_and_any_may_close_it(peer, tmp_path)
 async def test_a_call_that_may_have_run_is_not_repeated(peer, tmp_path):
     async with peer() as server:
         tools = await tools_of(server)
-        with pytest.raises(UnknownOutcomeError, match="outcome is unknown"):
+        with pytest.raises(UnknownOutcomeError, match="may have run the call"):
             await call(tools["charge"])
         assert (await call(tools["echo"], message="back")).content == "peer: back"
     assert (tmp_path / "effects").read_text() == "charged\n"

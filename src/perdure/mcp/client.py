@@ -174,10 +174,7 @@ class _RemoteTool(Tool):
             return await self._call(ctx, arguments, may_retry=False)
         if _never_arrived(error):
             raise ToolError(f"{server} could not be reached, so the call did not run: {connection.explain(reason)}")
-        raise UnknownOutcomeError(
-            f"{server} gave no result. The outcome is unknown: the call may or may not have taken effect, "
-            f"so check before trying it again. {connection.explain(reason)}"
-        )
+        raise UnknownOutcomeError(f"{server} may have run the call, but gave no result: {connection.explain(reason)}")
 
 
 async def _list_all(client: Client) -> list[types.Tool]:

@@ -32,6 +32,7 @@ class Connection:
         self._signs = Signs()
         self._client: Client | None = None
         self._failure = "it was closed"
+        self._waiters = 0
         self._settled = asyncio.Event()
         self._ending = asyncio.Event()
         self._startup: asyncio.Timeout | None = None
@@ -44,7 +45,13 @@ class Connection:
         return not (self._ending.is_set() or self._signs.session_lost)
 
     async def client(self) -> Client:
-        await self._settled.wait()
+        self._waiters += 1
+        try:
+            await self._settled.wait()
+        finally:
+            self._waiters -= 1
+            if not (self._waiters or self._settled.is_set()):  # all who wanted it have been stopped
+                self.end()
         if self._client is None:
             raise ToolError(f"The MCP server {self._name!r} is not available: {self.explain(self._failure)}")
         return self._client

@@ -107,8 +107,8 @@ def _private_stdin() -> Iterator[TextIO]:
     wire = os.dup(0)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    try:
-        yield open(wire, encoding="utf-8", errors="replace", closefd=False)  # left open: a thread may be reading it
+    try:  # the file is left open, since closing it would wait for the thread that reads it
+        yield os.fdopen(wire, encoding="utf-8", errors="replace", closefd=False)
     finally:
         os.dup2(wire, 0)
 
