@@ -7,11 +7,24 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from perdure.cli import streams
+from perdure.cli import managing, running, streams
 from perdure.cli.options import Exit
 from perdure.types.errors import ConfigError, describe
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+app.command()(running.run)
+app.command()(running.chat)
+app.command()(running.resume)
+app.command()(managing.sessions)
+app.command()(managing.show)
+app.command()(managing.approve)
+app.command()(managing.deny)
+app.command()(managing.stop)
+app.command()(managing.fork)
+app.command()(managing.export)
+app.command("import")(managing.import_)
+app.command()(managing.delete)
+app.command()(running.mcp)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,7 +1,8 @@
-"""Finding the agent and the store that the options name."""
+"""Finding the agent, the store and the user's own folder."""
 
 from __future__ import annotations
 
+import getpass
 import importlib
 import os
 import sys
@@ -27,6 +28,13 @@ def data_folder() -> Path:
     except OSError as error:
         raise ConfigError(f"Cannot create {folder}: {error.strerror}. Set XDG_DATA_HOME, or give --store.") from None
     return folder
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "command line"
 
 
 def store_url(given: str | None) -> str:

@@ -1,13 +1,21 @@
 """Standard output and error, written so that a closed pipe or a narrow encoding is never a crash."""
 
+from __future__ import annotations
+
 import io
+import json
 import logging
 import os
 import sys
-from typing import TextIO
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TextIO
 
 from perdure.types.errors import AgentError
 from perdure.types.terminal import printable
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 
 class Stream:
@@ -64,6 +72,48 @@ def tell(message: str) -> None:
 
 def complain(message: str) -> None:
     tell(f"perdure: {' '.join(line.strip() for line in message.splitlines())}")
+
+
+def write_json(value: object) -> None:
+    """In ASCII, so that no character in it can mean anything to a terminal."""
+    out.write(json.dumps(value, separators=(",", ":")) + "\n")
+
+
+class Lines(io.TextIOBase):
+    """Stands in for stdout while tools run, and hands what any thread prints to the event loop, line by line."""
+
+    encoding = "utf-8"
+
+    def __init__(self, take: Callable[[str], None], loop: AbstractEventLoop) -> None:
+        self._take, self._loop = take, loop
+        self._text, self._lock = "", threading.Lock()
+
+    def write(self, text: str) -> int:
+        if self.closed:  # a logging handler may have kept hold of it
+            err.write(printable(text))
+            return len(text)
+        with self._lock:
+            self._text += text
+        if "\n" in text:
+            self._loop.call_soon_threadsafe(self._hand_on)
+        return len(text)
+
+    def flush(self) -> None:
+        pass
+
+    def fileno(self) -> int:
+        return err.file.fileno()
+
+    def close(self) -> None:
+        self._text += "\n" * bool(self._text and not self._text.endswith("\n"))
+        self._hand_on()
+        super().close()
+
+    def _hand_on(self) -> None:
+        with self._lock:
+            lines, ending, self._text = self._text.rpartition("\n")
+        if ending:
+            self._take(lines)
 
 
 class _OneLineLog(logging.Handler):

@@ -1,0 +1,157 @@
+"""`Attendant`: seeing a session's runs through to their end, with a person at hand or without."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, Run, RunError, SessionError
+from perdure.cli.display.narrator import Narrator
+from perdure.cli.loading import user_name
+from perdure.cli.seat import Seat
+from perdure.outputs import ToolOutputModel
+from perdure.tools.threads import call_user
+
+CARRY_ON = "Carry on from where you stopped."
+_POLL_SECONDS = 0.25
+
+Ask = Callable[[PendingCall], Awaitable[str | None]]  # gives what was typed, or None if nobody is there
+
+
+def choices_for(call: PendingCall) -> str:
+    return f"y: yes · n: no{'' if call.is_repeat else f' · a: always allow {call.name}'} · or say what to do instead"
+
+
+class Attendant:
+    def __init__(self, seat: Seat, narrator: Narrator, take: Callable[[AgentEvent], None], ask: Ask | None) -> None:
+        self.is_busy = False
+        self._seat, self._narrator, self._take, self._ask = seat, narrator, take, ask
+        self._queued: Run[Any] | None = None  # our own prompt
+        self._is_behind = False  # it waits for an earlier run, which we are seeing through
+        self.is_stopping = False
+
+    async def send(self, prompt: AgentInput) -> AgentOutput[Any]:
+        """A paused or crashed run is seen through first. If that one stays paused, the prompt waits in the store."""
+        session = self._seat.session
+        self.is_stopping = False
+        await session.refresh()
+        await self._seat.remember(prompt.to_text())
+        self.is_busy = True
+        try:
+            earlier = await session.resume() if session.status in ("running", "paused") else None
+            self._queued, self._is_behind = await session.send(prompt), earlier is not None
+            if earlier is not None:
+                self._narrator.note("An earlier run of this session goes first.")
+                if (output := await self._see_through(earlier)).status == "paused":
+                    self._narrator.note("The new task is stored, and waits behind it.")
+                    return output
+                self._is_behind = False
+            return await self._see_through(self._queued)
+        finally:
+            self.is_busy, self._queued = False, None
+
+    async def resume(self) -> AsyncIterator[AgentOutput[Any]]:
+        """The output of the unfinished run, and then of each prompt that waited behind it."""
+        session = self._seat.session
+        self.is_stopping = False
+        await session.refresh()
+        await self._seat.remember()
+        was_stopped, last_id = session.status == "interrupted", None
+        if was_stopped:
+            last_id = [event.data.run_id async for event in session.events() if event.event_type == "run_ended"][-1]
+        self.is_busy = True
+        try:
+            while (run := await session.resume()).id != last_id:
+                output, last_id, was_stopped = await self._see_through(run), run.id, False
+                yield output
+                if output.status != "finished" or self.is_stopping:
+                    return
+        finally:
+            self.is_busy = False
+        if was_stopped:  # that run was abandoned, so it takes a new one to go on
+            yield await self.send(AgentInput.text(CARRY_ON))
+
+    async def stop(self) -> None:
+        self.is_stopping = True
+        is_withdrawn = self._queued is not None and await self._queued.withdraw()
+        if self._is_behind or not is_withdrawn:
+            await self._seat.session.interrupt()
+
+    async def _see_through(self, run: Run[Any]) -> AgentOutput[Any]:
+        if self.is_stopping:
+            await self.stop()
+        seen = 0
+        while True:
+            try:
+                is_replay = False
+                async for event in run:  # one that another process has carried on is told from its start
+                    if event.seq is not None:
+                        is_replay, seen = event.seq <= seen, max(seen, event.seq)
+                    if not is_replay:
+                        self._take(event)
+                output = await run.output()
+            except RunError as error:
+                return error.output
+            finally:
+                self._narrator.rest()
+            if output.status != "paused" or not await self._decide_all():
+                return output
+            run = await self._seat.session.resume()
+
+    async def _decide_all(self) -> bool:
+        """Put each pending call to the person, and say whether none is left."""
+        session = self._seat.session
+        while pending := session.pending:
+            if self._ask is None:
+                for call in pending:
+                    await self._present(call)
+                return False
+            if not await self._decide(pending[0], self._ask):
+                return False
+        return True
+
+    async def _decide(self, call: PendingCall, ask: Ask) -> bool:
+        session, allowed = self._seat.session, self._seat.allowed
+        answer: str | None = "y"
+        if call.is_repeat or call.name not in allowed:
+            await self._present(call)
+            asking, watching = asyncio.ensure_future(ask(call)), asyncio.create_task(self._until_settled(call))
+            try:
+                done, _ = await asyncio.wait([asking, watching], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                asking.cancel()
+                watching.cancel()
+                await asyncio.wait([asking, watching])
+            if watching in done:
+                watching.result()
+                return True
+            answer = asking.result()
+        if answer is None:
+            return False
+        word = answer.strip().lower()
+        if word in ("a", "always") and not call.is_repeat:
+            allowed.add(call.name)
+        try:
+            if word in ("y", "yes", "a", "always"):
+                await session.approve(call.id, by=user_name())
+            else:
+                await session.deny(call.id, "" if word in ("n", "no") else answer.strip(), by=user_name())
+        except SessionError as error:  # someone else was first
+            self._narrator.note(str(error), "yellow")
+            await session.refresh()
+        return True
+
+    async def _until_settled(self, call: PendingCall) -> None:
+        """A stop, or a decision from another process, ends the question."""
+        session = self._seat.session
+        while any(pending.id == call.id for pending in session.pending):
+            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.shield(session.refresh())
+
+    async def _present(self, call: PendingCall) -> None:
+        agent, preview = self._seat.agent, None
+        tool = next((tool for tool in agent.tools if getattr(tool, "name", None) == call.name), None)
+        if call.agent == agent.name and (make_preview := getattr(tool, "preview", None)):
+            with suppress(Exception):  # its arguments are shown instead
+                preview = await call_user(make_preview, call.arguments)
+        self._narrator.ask(call, preview if isinstance(preview, ToolOutputModel) else None, agent.name)

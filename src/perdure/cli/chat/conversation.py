@@ -1,0 +1,299 @@
+"""`Conversation`: what the lines that a person types do, between runs and during them."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from perdure import AgentError, AgentEvent, ConfigError, PendingCall, events
+from perdure.cli import streams
+from perdure.cli.attendant import Attendant, choices_for
+from perdure.cli.chat.commands import COMMANDS, LEAVING, command_in, help_page, usage
+from perdure.cli.chat.screen import Screen
+from perdure.cli.chat.status import Status
+from perdure.cli.display.markdown import MarkdownProse
+from perdure.cli.display.narrator import Narrator
+from perdure.cli.display.paint import one_line, styled
+from perdure.cli.inputs import Part, attachment, prompt_of
+from perdure.cli.launch import Launch
+from perdure.cli.options import Exit
+from perdure.cli.seat import Seat
+from perdure.types.errors import describe
+
+_RECALLED_RUNS = 3
+_SECOND_PRESS_SECONDS = 2
+
+
+class Conversation:
+    """Lines are dealt with in order, one at a time, except those that steer a run or answer its question."""
+
+    def __init__(self, seat: Seat, attachments: list[Part]) -> None:
+        self._seat, self._attachments = seat, attachments
+        self._screen = Screen(self)
+        self._narrator = Narrator(self._screen.show, in_colour=streams.out.is_styled)
+        if streams.out.is_styled:
+            self._narrator.prose = MarkdownProse(self._narrator.block)
+        self._status = Status(seat)
+        self._attendant = Attendant(seat, self._narrator, self._take, self._ask)
+        self._lines: deque[str] = deque()
+        self._work: asyncio.Task[None] | None = None
+        self._errands: set[asyncio.Task[None]] = set()
+        self._steering: list[str] = []  # sent, and not yet read by the model
+        self._question: tuple[PendingCall, asyncio.Future[str | None]] | None = None
+        self._has_run = False  # one that can be steered
+        self._pressed_at = -float("inf")  # Ctrl-C, with nothing for it to stop or clear
+        self._exit = Exit.FINISHED
+
+    async def hold(self, first: str | None) -> Exit:
+        seat = self._seat
+        await self._recall()
+        self._lines += ["/resume"] if seat.session.status == "paused" and not first else []
+        self._lines += [first] if first else []
+        screen = asyncio.create_task(self._screen.run())
+        self._start_work()
+        try:
+            await screen
+        finally:
+            await self._wind_up()
+            self._screen.print_rest()
+        if seat.session.status != "new":
+            streams.tell(f"\nGo on with: {seat.hints.command('chat')}")
+        return Exit.PAUSED if seat.session.status == "paused" else self._exit
+
+    async def _recall(self) -> None:
+        """Say where we are, and show the end of what has been said."""
+        seat, narrator = self._seat, self._narrator
+        place = self.folder.replace(os.path.expanduser("~/"), "~/", 1)
+        narrator.block(Text.assemble(styled(seat.agent.name, "bold"), styled(f" in {place} · /help", "dim")))
+        starts: deque[int] = deque(maxlen=_RECALLED_RUNS + 1)
+        async for event in seat.session.events():
+            self._status.take(event)
+            starts += [event.seq - 1] if event.seq and isinstance(event.data, events.RunStarted) else []
+        if len(starts) > _RECALLED_RUNS:
+            starts.popleft()
+            narrator.note(f"For what came before: {seat.hints.command('show')}")
+        if starts:
+            async for event in seat.session.events(starts[0]):
+                narrator.take(event)
+            narrator.rest()
+        if seat.session.status == "running":
+            narrator.note("This session has a run under way, or one that crashed. /resume goes on with it.", "yellow")
+        self._status.update()
+
+    async def _wind_up(self) -> None:
+        """A question that is left unanswered stays in the store. Anything else is stopped."""
+        self._lines.clear()
+        if self._question:
+            self._question[1].set_result(None)
+        else:
+            self.on_escape()
+        if tasks := [*self._errands, *filter(None, [self._work])]:
+            await asyncio.wait(tasks)
+
+    # What the screen shows.
+
+    @property
+    def is_moving(self) -> bool:
+        return self._work is not None and self._question is None
+
+    @property
+    def folder(self) -> str:
+        return self._seat.launch.workspace or "."
+
+    def above_box(self) -> RenderableType:
+        self._narrator.prose.settle()
+        waiting = [one_line(("  ↳ ", "cyan"), (line, "dim")) for line in (*self._steering, *self._lines)]
+        return Group(self._narrator.moving("type to steer · Esc to stop" if self._has_run else ""), *waiting)
+
+    def below_box(self) -> RenderableType:
+        typed = self._screen.box.text
+        if self._question:
+            return styled(f"  {choices_for(self._question[0])}", "yellow")
+        if typed.startswith("/") and (
+            names := [one for one in COMMANDS if f"/{one} ".startswith(typed[: len(one) + 2])]
+        ):
+            return Group(*map(usage, names))
+        if time.monotonic() - self._pressed_at < _SECOND_PRESS_SECONDS:
+            return Text("  Press Ctrl-C again to leave.", "yellow")
+        return self._status.line
+
+    def box_label(self) -> tuple[str, str]:
+        return ("Allow? ", "bold ansiyellow") if self._question else ("› ", "bold ansicyan")
+
+    # The keys.
+
+    def on_enter(self) -> None:
+        box = self._screen.box
+        if not (line := box.text.strip()):
+            return
+        box.reset(append_to_history=self._question is None)
+        command = command_in(line)
+        if command and command[0] in LEAVING:
+            self._screen.close()
+        elif command and command[0] == "help":
+            self._narrator.block(help_page())
+        elif self._question and not command:
+            self._question[1].set_result(line)
+            self._question = None
+        elif self._has_run and not command:
+            self._steering.append(line)
+            self._errand(self._seat.session.steer(line))
+        else:
+            self._lines.append(line)
+            self._start_work()
+
+    def on_escape(self) -> None:
+        if self._lines:  # they were to follow what is now being stopped, so they go back to be thought over
+            self._screen.box.insert_text("\n".join(self._lines))
+            self._lines.clear()
+        if self._attendant.is_busy:
+            self._has_run = False
+            self._errand(self._attendant.stop())
+        elif self._work is not None:
+            self._work.cancel()
+
+    def on_ctrl_c(self) -> None:
+        if self._work is not None:
+            self.on_escape()
+        elif self._screen.box.text:
+            self._screen.box.reset()
+        elif time.monotonic() - self._pressed_at < _SECOND_PRESS_SECONDS:
+            self._exit = Exit.INTERRUPTED
+            self._screen.close()
+        else:
+            self._pressed_at = time.monotonic()
+            asyncio.get_running_loop().call_later(_SECOND_PRESS_SECONDS, self._screen.refresh)
+
+    def on_ctrl_d(self) -> None:
+        self._screen.close()
+
+    # The work.
+
+    def _errand(self, work: Awaitable[None]) -> None:
+        self._errands.add(task := asyncio.create_task(self._reporting(work)))
+        task.add_done_callback(self._errands.discard)
+
+    async def _reporting(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except AgentError as error:
+            self._narrator.note(describe(error), "red")
+
+    def _start_work(self, finished: asyncio.Task[None] | None = None) -> None:
+        if finished is not None:
+            self._work, self._has_run = None, False
+            self._narrator.rest()
+            if not finished.cancelled() and (error := finished.exception()):
+                self._narrator.note(describe(error), "red")
+        if self._work is None and self._lines:
+            self._work = asyncio.create_task(self._deal_with(self._lines.popleft()))
+            self._work.add_done_callback(self._start_work)
+        self._screen.refresh()
+
+    async def _deal_with(self, line: str) -> None:
+        actions: dict[str, Callable[[str], Awaitable[None]]] = {
+            "model": self._model,
+            "compact": self._compact,
+            "fork": self._fork,
+            "new": self._new,
+            "file": self._file,
+            "resume": self._resume,
+        }
+        if (command := command_in(line)) is None:
+            prompt, self._attachments = prompt_of(line, self._attachments), []
+            await self._attendant.send(prompt)
+            self._steering.clear()
+        elif command[0] in actions:
+            await actions[command[0]](command[1])
+        else:
+            raise ConfigError(f"There is no command /{command[0]}. /help lists them.")
+        await self._status.catch_up()
+
+    def _take(self, event: AgentEvent) -> None:
+        self._narrator.take(event)
+        match event.data:
+            case events.RunStarted() | events.RunResumed() | events.ModelStarted():
+                self._has_run = not self._attendant.is_stopping
+            case events.RunEnded():
+                self._has_run = False
+            case events.Steered():
+                del self._steering[:1]
+        if event.seq is not None:
+            self._status.take(event)
+            self._status.update()
+
+    async def _ask(self, call: PendingCall) -> str | None:
+        answer: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._question = (call, answer)
+        self._screen.refresh()
+        try:
+            return await answer
+        finally:
+            self._question = None
+
+    # The commands.
+
+    async def _model(self, name: str) -> None:
+        seat = self._seat
+        if name:
+            before = seat.launch
+            await seat.take(seat.session.id, Launch(model=name).over(before))
+            try:
+                async with self._screen.lent():
+                    await seat.load_model()
+            except BaseException:
+                await seat.take(seat.session.id, before)
+                raise
+            if seat.session.status != "new":
+                await seat.remember()
+        self._narrator.note(f"The model is {'now ' if name else ''}{seat.model_name}.")
+
+    async def _compact(self, _: str) -> None:
+        session = self._seat.session
+        self._narrator.wait_for("Compacting")
+        await session.refresh()
+        before = session.info.entries
+        await session.compact()
+        done = [event async for event in session.events(before) if isinstance(event.data, events.Compacted)]
+        for event in done:
+            self._narrator.take(event)
+        if not done:
+            self._narrator.note("There is nothing to compact yet.")
+
+    async def _fork(self, turn: str) -> None:
+        if turn and not turn.isdecimal():
+            raise ConfigError("/fork takes the number of the model's replies to keep, or nothing for all of them.")
+        seat, way_back = self._seat, self._seat.hints.command("chat")
+        forked = await seat.session.fork(int(turn) if turn else None)
+        await self._move_to(forked.id)
+        await seat.remember()
+        self._narrator.note(f"Now in the fork {forked.id}. The original is kept: {way_back}")
+
+    async def _new(self, _: str) -> None:
+        is_used, way_back = self._seat.session.status != "new", self._seat.hints.command("chat")
+        if is_used:
+            await self._move_to(None)
+        self._narrator.note(f"This is a new session.{f' The last one is kept: {way_back}' if is_used else ''}")
+
+    async def _move_to(self, session_id: str | None) -> None:
+        await self._seat.take(session_id, self._seat.launch)
+        self._status = Status(self._seat)
+        await self._status.catch_up()
+
+    async def _file(self, path: str) -> None:
+        if not path:
+            raise ConfigError("/file takes a path, such as /file notes.txt")
+        self._attachments.append(await asyncio.to_thread(attachment, path, self.folder))
+        self._narrator.note(f"{path} goes with the next message.")
+
+    async def _resume(self, _: str) -> None:
+        await self._seat.session.refresh()
+        if self._seat.session.status in ("new", "finished"):
+            self._narrator.note("There is nothing to resume.")
+            return
+        async for _output in self._attendant.resume():
+            pass

@@ -1,0 +1,169 @@
+"""`Desk`: what the commands that manage sessions do."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from perdure import AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session, events
+from perdure.cli import remembered
+from perdure.cli.hints import Hints
+from perdure.cli.loading import user_name
+from perdure.cli.streams import out, tell, write_json
+from perdure.types.terminal import printable
+
+_OBEYED_BY_TERMINALS = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # and left as they are by a JSON encoder
+
+
+@dataclass(frozen=True)
+class Desk:
+    runtime: Runtime
+    store: str | None  # as it was given
+
+    async def list_sessions(self, status: Any, pairs: Sequence[str], limit: int, *, as_json: bool) -> None:
+        found, has_more = [], False
+        async for info in self.runtime.sessions(status=status, metadata=dict(map(_pair, pairs))):
+            if has_more := 0 < limit == len(found):
+                break
+            found.append(info)
+        if as_json:
+            for info in found:
+                write_json(msgspec.to_builtins(info))
+        elif found:
+            from perdure.cli.display.reports import show_sessions
+
+            show_sessions(found)
+        else:
+            tell("No session matches." if status or pairs else 'No sessions yet. Start one with: perdure run "TASK"')
+        if has_more:
+            tell(f"These are the newest {limit}. `--limit 0` lists them all.")
+
+    async def show(self, session_id: str, after: int, *, in_full: bool, as_json: bool) -> None:
+        session = await self.runtime.open(session_id)
+        if as_json:
+            async for event in session.events(after):
+                write_json(events.to_json(event) | {"session_id": session.id})
+        else:
+            from perdure.cli.display.reports import show_session
+
+            await show_session(session, after, Hints(session.id, self.store), in_full=in_full)
+
+    async def approve(
+        self, session_id: str, call_id: str | None, every: bool, arguments: str | None, by: str | None
+    ) -> None:
+        if every and arguments is not None:
+            raise ConfigError("--arguments goes with one call, not with --all.")
+        changed = None if arguments is None else _json_object(arguments)
+        session = await self.runtime.open(session_id)
+        chosen = _chosen(session, call_id, every)
+        if call_id is None and (repeat := next((call for call in session.pending if call.is_repeat), None)):
+            command = Hints(session.id, self.store).command("approve", repeat.id)
+            raise ConfigError(f"{repeat.name} may already have taken effect. To run it again, name it: {command}")
+        for one, label in chosen.items():
+            await session.approve(one, arguments=changed, by=by or user_name())
+            tell(f"Approved {label}.")
+        self._say_what_is_next(session)
+
+    async def deny(self, session_id: str, call_id: str | None, every: bool, reason: str, by: str | None) -> None:
+        session = await self.runtime.open(session_id)
+        for one, label in _chosen(session, call_id, every).items():
+            await session.deny(one, reason, by=by or user_name())
+            tell(f"Denied {label}.")
+        self._say_what_is_next(session)
+
+    def _say_what_is_next(self, session: Session[Any, Any]) -> None:
+        if session.pending:
+            tell(f"Still waiting: {_listed(session.pending)}")
+        elif session.status == "paused":
+            tell(f"Go on with: {Hints(session.id, self.store).command('resume')}")
+
+    async def stop(self, session_id: str) -> None:
+        session = await self.runtime.open(session_id)
+        before = session.status
+        await session.interrupt()
+        await session.refresh()
+        if session.status == "running":
+            tell("The stop is stored, and takes effect when the process that runs the session reads it.")
+        else:
+            tell("Nothing was running." if session.status == before else "Stopped.")
+
+    async def fork(self, session_id: str, turn: int | None, new_id: str | None) -> None:
+        session = await self.runtime.open(session_id)
+        forked = await session.fork(turn, id=new_id)
+        if launch := remembered.trusted(session.id, session.metadata):
+            await forked.set_metadata(forked.metadata | {remembered.KEY: remembered.entry_for(forked.id, launch)})
+        out.write(f"{printable(forked.id)}\n")
+
+    async def export(self, session_id: str, path: str | None) -> None:
+        text = await (await self.runtime.open(session_id)).export()
+        if path in (None, "-"):
+            out.file.reconfigure(encoding="utf-8")  # type: ignore[attr-defined]
+            out.write(_OBEYED_BY_TERMINALS.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+            return
+        try:
+            with open(path or "", "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(text.encode())
+        except OSError as error:
+            raise AgentError(f"Cannot write {path}: {error.strerror}") from None
+
+    async def import_session(self, data: bytes, new_id: str | None) -> None:
+        session = await self.runtime.import_session(data, id=new_id)
+        # Even this user's own seal says nothing of what has been done to the file since.
+        await session.set_metadata(remembered.unsealed(session.metadata))
+        out.write(f"{printable(session.id)}\n")
+
+    async def delete(self, session_ids: Sequence[str]) -> None:
+        for session_id in session_ids:  # a mistyped id stops it before anything is gone
+            await self.runtime.open(session_id)
+        for session_id in dict.fromkeys(session_ids):
+            await self.runtime.delete(session_id)
+            tell(f"Deleted {session_id}.")
+
+
+def read_export(path: str) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
+
+
+def _chosen(session: Session[Any, Any], call_id: str | None, every: bool) -> dict[str, str]:
+    """The ids of the calls to decide on, each with what to call it."""
+    waiting = {call.id: _listed([call]) for call in session.pending}
+    if call_id is not None:
+        if every:
+            raise ConfigError("Give a call's id or --all, not both.")
+        return {call_id: waiting.get(call_id, call_id)}
+    if not waiting:
+        raise NotFoundError(f"No call is waiting for approval in session {session.id!r}")
+    if len(waiting) > 1 and not every:
+        raise ConfigError(f"Several calls are waiting. Give one's id, or --all: {_listed(session.pending)}")
+    return waiting
+
+
+def _listed(calls: Sequence[PendingCall]) -> str:
+    return ", ".join(f"{call.name} ({call.id})" for call in calls)
+
+
+def _pair(text: str) -> tuple[str, Any]:
+    """A value is read as JSON if it can be, so that `ticket=42` is a number and `ticket='"42"'` is text."""
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ConfigError(f"--metadata takes KEY=VALUE, not {text!r}")
+    with suppress(msgspec.DecodeError):
+        return key, msgspec.json.decode(value)
+    return key, value
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise ConfigError("""--arguments takes a JSON object, such as '{"path": "notes.txt"}'""")

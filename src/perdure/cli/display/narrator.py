@@ -1,0 +1,205 @@
+"""`Narrator`: events in; out come lines that stay, and a few that are redrawn."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from perdure import AgentEvent, MediaPart, Message, PendingCall, StopReason, ToolCallPart
+from perdure import events as e
+from perdure.cli.display import calls, figures
+from perdure.cli.display.paint import one_line, styled
+from perdure.cli.display.prose import Prose, WholeProse
+from perdure.journal.transcript import ANSWER_TOOL, parse_arguments
+from perdure.outputs import CodeOutputModel, ToolOutputModel
+
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_RUNNING_SHOWN = 6
+_OUTPUT_LINES = 5
+_PROMPT_LINES = 12
+_TAIL_CHARACTERS = 2_000
+
+
+@dataclass
+class _Running:
+    name: str
+    since: float = field(default_factory=time.monotonic)
+    output: str = ""
+    is_announced: bool = False
+
+
+class Narrator:
+    """Set `prose` to choose how the model's text is shown."""
+
+    def __init__(self, show: Callable[[RenderableType], None], *, in_colour: bool, in_full: bool = False) -> None:
+        self.prose: Prose = WholeProse(self.block, shows_answer=True)
+        self.shows_prompts = True
+        self.shows_answer = True
+        self.activity = ""  # what is being waited for, if anything
+        self._show, self._in_colour, self._in_full = show, in_colour, in_full
+        self._has_shown = False
+        self._since = time.monotonic()
+        self._streamed = 0  # characters of the present reply
+        self._last_text = self._thought = ""
+        self._arguments: dict[str, dict[str, Any]] = {}
+        self._running: dict[str, _Running] = {}
+        self._previews: dict[str, ToolOutputModel | None] = {}
+
+    def start_block(self) -> None:
+        if self._has_shown:
+            self._show(Text())
+        self._has_shown = True
+
+    def block(self, renderable: RenderableType) -> None:
+        self.start_block()
+        self._show(renderable)
+
+    def note(self, text: str, style: str = "dim") -> None:
+        self.block(styled(text, style))
+
+    def wait_for(self, activity: str) -> None:
+        if activity != self.activity:
+            self.activity, self._since, self._thought = activity, time.monotonic(), ""
+
+    def ask(self, call: PendingCall, preview: ToolOutputModel | None, own_agent: str) -> None:
+        self._previews[call.id] = preview
+        self.block(calls.request(call, preview, "" if call.agent == own_agent else f" of {call.agent}"))
+
+    def take(self, event: AgentEvent) -> None:
+        match data := event.data:
+            case e.TextDelta(text):
+                self.wait_for("Writing")
+                self._streamed += len(text)
+                self.prose.add(text)
+            case e.ReasoningDelta(text):
+                self._thought = (self._thought + text)[-_TAIL_CHARACTERS:]
+            case e.ModelStarted():
+                self.wait_for("Thinking")
+            case e.ModelRetry():
+                self._retry(data)
+            case e.ModelReplied():
+                self._replied(data)
+            case e.RunStarted() | e.Steered():
+                self.wait_for("Working")
+                if self.shows_prompts or isinstance(data, e.Steered):
+                    self.block(self._prompt(data.message))
+            case e.RunResumed():
+                self.wait_for("Working")
+            case e.ApprovalDecided() if data.call_id not in self._previews and self.shows_prompts:
+                self.note(f"{'Approved' if data.approved else 'Denied'}{data.by and f' by {data.by}'}.")
+            case e.CompactionStarted():
+                self.wait_for("Compacting")
+            case e.Compacted():
+                before, after = figures.tokens(data.tokens_before), figures.tokens(data.tokens_after)
+                self.note(f"Compacted the conversation from {before} to {after} tokens.")
+            case e.AnswerRejected():
+                self.note(f"The answer was sent back: {data.message.text}", "yellow")
+            case e.RunPaused():
+                self.rest()
+            case e.RunEnded():
+                self._ended(data)
+            case _:
+                self._take_work(data, depth=0)
+
+    def _take_work(self, data: object, depth: int) -> None:
+        """The events of calls, which are also all that is shown of a sub-agent."""
+        match data:
+            case e.ModelReplied():
+                self._arguments |= {call.id: _arguments_of(call) for call in data.message.tool_calls}
+            case e.ToolStarted() if data.name != ANSWER_TOOL:
+                self._arguments.setdefault(data.call_id, data.arguments)
+                self._running[data.call_id] = _Running(data.name)
+            case e.ToolOutput(call_id, text) if running := self._running.get(call_id):
+                running.output = (running.output + text)[-_TAIL_CHARACTERS:]
+            case e.ToolFinished() if data.name != ANSWER_TOOL:
+                self._finished(data, depth)
+            case e.SubagentEvent():
+                self._take_work(data.event.data, depth + 1)
+
+    def _retry(self, retry: e.ModelRetry) -> None:
+        self.prose.discard()
+        again = "Starting the reply again" if self._streamed else "Trying again"
+        when = f" in {figures.duration(retry.delay)}" if retry.delay >= 0.1 else ""
+        self.note(f"{retry.error.rstrip('.')}. {again}{when}.", "yellow")
+        self._streamed = 0
+
+    def _replied(self, reply: e.ModelReplied) -> None:
+        self._last_text = reply.message.text
+        self.prose.add(self._last_text[self._streamed :])  # a stored reply comes with no deltas
+        self._streamed = 0
+        self.prose.end(is_answer=not reply.message.tool_calls and reply.stop_reason is not StopReason.ABORTED)
+        if reply.stop_reason is StopReason.LENGTH:
+            self.note("The reply was cut off at the model's output limit.", "yellow")
+        self.wait_for("Working")
+        self._take_work(reply, depth=0)
+
+    def _finished(self, result: e.ToolFinished, depth: int) -> None:
+        self._running.pop(result.call_id, None)
+        shown: list[RenderableType] = [calls.finished(result, self._arguments.pop(result.call_id, {}))]
+        preview = self._previews.pop(result.call_id, None)
+        if preview is None or result.is_error or preview != result.output:  # else it stands just above
+            shown.append(calls.result_body(result, in_full=self._in_full, in_colour=self._in_colour))
+        self.block(Padding(Group(*shown), (0, 0, 0, 2 * depth), expand=False) if depth else Group(*shown))
+
+    def _ended(self, ending: e.RunEnded) -> None:
+        self.rest()
+        if ending.answer is not None and self.shows_answer and not self._last_text.lstrip().startswith("{"):
+            self.block(CodeOutputModel(content=ending.answer, language="json").renderable())
+        if self.shows_prompts and ending.status != "finished":
+            self.note(*(("Stopped.", "yellow") if ending.error is None else (f"Failed: {ending.error}", "red")))
+
+    def rest(self) -> None:
+        """Nothing is under way any more."""
+        self.prose.discard()
+        self._streamed = 0
+        self._running.clear()
+        self.wait_for("")
+
+    def _prompt(self, message: Message) -> Text:
+        lines = message.text.strip().split("\n")
+        if len(lines) > _PROMPT_LINES + 1 and not self._in_full:
+            lines[_PROMPT_LINES:] = [f"… {len(lines) - _PROMPT_LINES:,} more lines"]
+        lines += [f"[{part.filename or part.media_type}]" for part in message.parts if isinstance(part, MediaPart)]
+        return Text.assemble(("› ", "bold cyan"), styled("\n  ".join(lines), "bold"))
+
+    def announce_open_calls(self, older_than: float = 0) -> None:
+        """For where nothing can be redrawn."""
+        for call_id, call in self._running.items():
+            if not call.is_announced and time.monotonic() - call.since >= older_than:
+                call.is_announced = True
+                self.block(calls.heading(call.name, self._arguments[call_id], ("…", "dim"), "started"))
+
+    def moving(self, keys: str = "") -> RenderableType:
+        """What is under way. `keys` says what the person can do about it."""
+        now = time.monotonic()
+        mark = (_SPINNER[int(now * 10) % len(_SPINNER)], "cyan")
+        shown: list[RenderableType] = [] if (tail := self.prose.tail()) is None else [Text(), tail]
+        if self.activity:
+            shown.append(Text())
+            for call_id, call in list(self._running.items())[:_RUNNING_SHOWN]:
+                shown.append(calls.heading(call.name, self._arguments[call_id], mark))
+                if lines := _last_lines(call.output, _OUTPUT_LINES):
+                    shown.append(calls.Gutter(Group(*(one_line((line, "dim")) for line in lines))))
+            shown += [one_line((line, "dim italic")) for line in _last_lines(self._thought, 1)]
+            more = f"{len(self._running)} calls" if len(self._running) > _RUNNING_SHOWN else ""
+            facts = " · ".join(filter(None, [f"{now - self._since:.0f} s", more, keys]))
+            lead = "  " if self._running else f"{mark[0]} "
+            shown.append(one_line((lead, mark[1]), (f"{self.activity} ", ""), (facts, "dim")))
+        return Group(*shown)
+
+
+def _last_lines(text: str, count: int) -> list[str]:
+    """A progress bar rewrites its line with CR, so only what follows the last one counts."""
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
+    return [line for line in lines if line.strip()][-count:]
+
+
+def _arguments_of(call: ToolCallPart) -> dict[str, Any]:
+    with suppress(ValueError):
+        return parse_arguments(call.arguments)
+    return {"arguments": call.arguments}

@@ -1,0 +1,126 @@
+"""The commands that look at stored sessions and act on them. None needs the agent, and none runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from perdure.cli import options as o
+
+if TYPE_CHECKING:
+    from perdure.cli.desk import Desk
+
+CallId = Annotated[str | None, Argument(metavar="[CALL]", help="The call's id. Not needed if only one is waiting.")]
+Every = Annotated[bool, Option("--all", help="Every waiting call.")]
+By = Annotated[str | None, Option(metavar="NAME", help="Who decided, for the journal. Default: your user name.")]
+NewId = Annotated[str | None, Option("--id", metavar="ID", help="The new session's id.")]
+
+
+def _at_desk(store: str | None, work: Callable[[Desk], Awaitable[None]]) -> None:
+    import asyncio
+
+    from perdure import Runtime
+    from perdure.cli.desk import Desk
+    from perdure.cli.loading import store_url
+
+    async def main() -> None:
+        async with Runtime(store_url(store)) as runtime:
+            await work(Desk(runtime, store))
+
+    asyncio.run(main())
+
+
+def sessions(
+    status: Annotated[
+        str | None, Option("--status", metavar="STATUS", help="new, running, paused, finished, interrupted or failed.")
+    ] = None,
+    metadata: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="Only those with this in their metadata. May be repeated.")
+    ] = None,
+    limit: Annotated[int, Option("--limit", "-n", min=0, metavar="N", help="How many; 0 for all.")] = 20,
+    store: o.StoreUrl = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """List sessions, newest first."""
+    _at_desk(store, lambda desk: desk.list_sessions(status, metadata or (), limit, as_json=as_json))
+
+
+def show(
+    session: o.SessionId,
+    full: Annotated[bool, Option("--full", help="Do not shorten prompts and results.")] = False,
+    after: Annotated[int, Option(min=0, metavar="SEQ", help="Only the events after this one.")] = 0,
+    store: o.StoreUrl = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Print a session's conversation, and what it waits for."""
+    _at_desk(store, lambda desk: desk.show(session, after, in_full=full, as_json=as_json))
+
+
+def approve(
+    session: o.SessionId,
+    call: CallId = None,
+    every: Every = False,
+    arguments: Annotated[str | None, Option(metavar="JSON", help="Run it with these arguments instead.")] = None,
+    by: By = None,
+    store: o.StoreUrl = None,
+) -> None:
+    """Let a waiting call run once the session is resumed."""
+    _at_desk(store, lambda desk: desk.approve(session, call, every, arguments, by))
+
+
+def deny(
+    session: o.SessionId,
+    call: CallId = None,
+    every: Every = False,
+    reason: Annotated[str, Option(metavar="TEXT", help="What the model is told.", show_default=False)] = "",
+    by: By = None,
+    store: o.StoreUrl = None,
+) -> None:
+    """Refuse a waiting call."""
+    _at_desk(store, lambda desk: desk.deny(session, call, every, reason, by))
+
+
+def stop(session: o.SessionId, store: o.StoreUrl = None) -> None:
+    """Interrupt a session's run, in whichever process it is."""
+    _at_desk(store, lambda desk: desk.stop(session))
+
+
+def fork(
+    session: o.SessionId,
+    turn: Annotated[int | None, Option(min=0, metavar="N", help="Keep only the first N replies of the model.")] = None,
+    new_id: NewId = None,
+    store: o.StoreUrl = None,
+) -> None:
+    """Copy a session, and print the copy's id."""
+    _at_desk(store, lambda desk: desk.fork(session, turn, new_id))
+
+
+def export(
+    session: o.SessionId,
+    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="In place of stdout.")] = None,
+    store: o.StoreUrl = None,
+) -> None:
+    """Write a session, with its sub-agents and media, as JSON Lines."""
+    _at_desk(store, lambda desk: desk.export(session, output))
+
+
+def import_(
+    file: Annotated[str, Argument(metavar="FILE", help="What `export` wrote, or - for stdin.")],
+    new_id: NewId = None,
+    store: o.StoreUrl = None,
+) -> None:
+    """Store an exported session, and print its id."""
+    from perdure.cli.desk import read_export
+
+    data = read_export(file)
+    _at_desk(store, lambda desk: desk.import_session(data, new_id))
+
+
+def delete(
+    sessions: Annotated[list[str], Argument(metavar="SESSION...", help="The ids of the sessions.")],
+    store: o.StoreUrl = None,
+) -> None:
+    """Remove sessions for good, with their sub-agents and media."""
+    _at_desk(store, lambda desk: desk.delete(sessions))

@@ -1,0 +1,158 @@
+"""`perdure run` and `perdure resume`: the answer on stdout, and all else on stderr."""
+
+import asyncio
+import os
+import signal
+import sys
+import termios
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
+
+import msgspec
+from rich.console import RenderableType
+from rich.text import Text
+
+from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, events
+from perdure.cli import streams
+from perdure.cli.attendant import Attendant, choices_for
+from perdure.cli.display import figures
+from perdure.cli.display.foot import Foot
+from perdure.cli.display.narrator import Narrator
+from perdure.cli.display.paint import paint, styled
+from perdure.cli.display.prose import TypedProse, WholeProse
+from perdure.cli.inputs import read_when_ready
+from perdure.cli.options import Exit
+from perdure.cli.seat import Request, Seat, open_seat
+from perdure.cli.streams import Lines, err, out
+from perdure.types.terminal import printable
+
+_FRAME_SECONDS = 0.08
+_SLOW_CALL_SECONDS = 1.5
+
+
+async def run_once(request: Request, prompt: AgentInput | None, *, as_json: bool) -> Exit:
+    """Send a prompt or, with none, resume."""
+    async with open_seat(request) as seat:
+        if prompt is not None or seat.session.status != "finished":
+            await seat.load_model()
+        shot = OneShot(seat, as_json=as_json)
+        return await shot.resume() if prompt is None else await shot.send(prompt)
+
+
+class OneShot:
+    def __init__(self, seat: Seat, *, as_json: bool) -> None:
+        self._seat, self._as_json = seat, as_json
+        self._foot = Foot()
+        self._holds_answer = as_json or not out.is_terminal  # what is written to a pipe cannot be taken back
+        self._narrator = narrator = Narrator(self._foot.show_above, in_colour=err.is_styled)
+        narrator.shows_prompts, narrator.shows_answer = False, not self._holds_answer
+        if self._holds_answer:
+            narrator.prose = WholeProse(narrator.block, shows_answer=False)
+        elif out.is_styled:
+            from perdure.cli.display.markdown import MarkdownProse
+
+            narrator.prose = MarkdownProse(self._show_answer)
+        else:
+            narrator.prose = TypedProse(out, narrator.start_block)
+        can_ask = sys.stdin.isatty() and err.is_terminal
+        self._attendant = Attendant(seat, narrator, self._take, self._ask if can_ask else None)
+        self._stopping: asyncio.Task[None] | None = None
+
+    async def send(self, prompt: AgentInput) -> Exit:
+        with self._attending():
+            output = await self._attendant.send(prompt)
+        return self._report(output)
+
+    async def resume(self) -> Exit:
+        status = Exit.FINISHED
+        with self._attending():
+            async for output in self._attendant.resume():
+                status = self._report(output)
+        return status
+
+    @contextmanager
+    def _attending(self) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+        presses = 0
+
+        def on_ctrl_c(*_: object) -> None:  # not the loop's own handler, which a tool that blocks would hold up
+            nonlocal presses
+            if (presses := presses + 1) > 1:
+                os.write(2, f"\nLeft at once. Go on with: {printable(way_on)}\n".encode())
+                os._exit(Exit.INTERRUPTED)
+            loop.call_soon_threadsafe(self._stop)
+
+        way_on = self._seat.hints.command("resume")
+        stray = Lines(lambda line: self._foot.show_above(styled(line)), loop)  # what tools print
+        drawing, previous = asyncio.create_task(self._draw()), signal.signal(signal.SIGINT, on_ctrl_c)
+        try:
+            with redirect_stdout(stray), redirect_stderr(stray):
+                yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+            drawing.cancel()
+            stray.close()
+            self._foot.clear()
+
+    def _stop(self) -> None:
+        self._stopping = self._stopping or asyncio.create_task(self._attendant.stop())
+
+    async def _draw(self) -> None:
+        while True:
+            await asyncio.sleep(_FRAME_SECONDS)
+            self._narrator.prose.settle()
+            if self._as_json:
+                continue
+            if err.is_styled:
+                self._foot.draw(self._narrator.moving())
+            else:
+                self._narrator.announce_open_calls(older_than=_SLOW_CALL_SECONDS)
+
+    def _take(self, event: AgentEvent) -> None:
+        if not self._as_json:
+            self._narrator.take(event)
+            return
+        streams.write_json(events.to_json(event) | {"session_id": self._seat.session.id})
+        if out.has_no_reader:
+            self._stop()
+
+    def _show_answer(self, block: RenderableType) -> None:
+        self._narrator.start_block()
+        self._foot.show_above(block, out)
+
+    async def _ask(self, call: PendingCall) -> str | None:
+        self._foot.show_above(styled(f"  {choices_for(call)}", "dim"))
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the question does not answer it
+        while True:
+            err.write(paint(Text("  Allow?", "bold"), err)[0] + " ")
+            line = ""
+            try:
+                line = (await read_when_ready()).decode(errors="replace")
+            finally:
+                err.write("" if line.endswith("\n") else "\n")
+            if line.strip() or not line:
+                return line or None
+
+    def _report(self, output: AgentOutput[Any]) -> Exit:
+        session, hints = self._seat.session, self._seat.hints
+        self._foot.clear()
+        if self._as_json:
+            pending = msgspec.to_builtins(session.pending)
+            result = {"status": output.status, "output": output.to_dict(), "pending": pending}
+            self._take(AgentEvent("result", result, source=self._seat.agent.name))
+        elif self._holds_answer and output.status == "finished" and (answer := printable(output.to_text())):
+            out.write(answer if answer.endswith("\n") else f"{answer}\n")
+        self._narrator.start_block()
+        match output.status:
+            case "failed":
+                streams.complain(output.content.value)
+            case "paused":
+                streams.tell("\n".join(hints.to_decide(session.pending)))
+            case "interrupted":
+                streams.tell(f"Interrupted. Go on with: {hints.command('resume')}")
+        facts = [f"{output.token_usage.total_tokens:,} tokens"] if output.token_usage else []
+        facts += [figures.dollars(output.cost)] if output.cost else []
+        facts += [figures.duration(output.duration_ms / 1000), f"session {session.id}"]
+        self._foot.show_above(styled(" · ".join(facts), "dim"))
+        return Exit[output.status.upper()]

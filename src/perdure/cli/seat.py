@@ -1,0 +1,132 @@
+"""`Seat`: a session, opened with the agent that the options and its own memory call for."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure import Agent, AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session
+from perdure.cli import builtin, remembered
+from perdure.cli.hints import Hints
+from perdure.cli.launch import Launch
+from perdure.cli.loading import store_url
+from perdure.ports.model import model_id
+
+_TITLE_CHARACTERS = 80
+# On the way out, a step of another process's prompt may be under way here. Cutting it short would lose its outcome.
+_GRACE_SECONDS = 86_400
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What `run`, `chat` and `resume` have in common."""
+
+    launch: Launch
+    store: str | None
+    session_id: str | None
+    yes: bool
+    latest: bool = False
+    must_exist: bool = False
+
+
+@dataclass
+class Seat:
+    runtime: Runtime
+    request: Request
+    allowed: set[str] = field(default_factory=set)  # tools that need no more asking in this process
+    launch: Launch = field(init=False)
+    agent: Agent[Any, Any] = field(init=False)
+    session: Session[Any, Any] = field(init=False)
+
+    @property
+    def model_name(self) -> str:
+        return model_id(self.agent.model)
+
+    @property
+    def hints(self) -> Hints:
+        is_remembered = remembered.trusted(self.session.id, self.session.metadata) is not None
+        options = "" if is_remembered else str(remembered.without_secrets(self.launch))
+        if self.launch != remembered.without_secrets(self.launch) and is_remembered:
+            options = "--base-url URL"
+        return Hints(self.session.id, self.request.store, options)
+
+    async def take(self, session_id: str | None, launch: Launch) -> None:
+        """Open a session, or create it. If that fails, the seat stays as it was."""
+        launch = launch.settled()
+        agent = launch.build()
+        session = await self.runtime.session(agent, session_id, approve=self._approve)
+        # An edit in the journal can name a model. It stands only where no option has chosen one.
+        if launch.model and session.config and session.config.model != agent.config.model:
+            async with session.edit() as draft:
+                draft.model = agent.config.model
+        self.launch, self.agent, self.session = launch, agent, session
+
+    async def remember(self, prompt: str = "") -> None:
+        """Note how the session is run, unless it belongs to an application, whose metadata are its own."""
+        before = self.session.metadata
+        if remembered.KEY not in before and (before or self.session.status != "new"):
+            return
+        title = before.get("title") or " ".join(prompt[:1000].split())[:_TITLE_CHARACTERS]
+        launch = remembered.entry_for(self.session.id, self.launch)
+        if (after := before | {"title": title, "workspace": self.launch.workspace, remembered.KEY: launch}) != before:
+            await self.session.set_metadata(after)
+
+    async def load_model(self) -> None:
+        """A local model draws its own progress bars, so it is loaded while nothing else is drawn."""
+        if load := getattr(self.agent.model, "load", None):
+            await load()
+
+    async def drop_if_unused(self) -> None:
+        if self.session.status == "new" and not self.session.metadata and self.session.id != self.request.session_id:
+            with suppress(AgentError):
+                await self.runtime.delete(self.session.id)
+
+    async def _approve(self, call: PendingCall) -> bool | None:
+        """The runtime never puts a repeat of a call with an unknown outcome to this."""
+        return True if self.request.yes or call.name in self.allowed else None
+
+
+@asynccontextmanager
+async def open_seat(request: Request) -> AsyncIterator[Seat]:
+    if request.latest and request.session_id is not None:
+        raise ConfigError("Give --continue or --session, not both.")
+    async with Runtime(store_url(request.store), grace=_GRACE_SECONDS) as runtime:
+        session_id = await _latest(runtime, request.launch) if request.latest else request.session_id
+        launch = request.launch
+        if session_id is not None:
+            try:
+                launch = _launch_for(await runtime.open(session_id), request)
+            except NotFoundError:
+                if request.must_exist:
+                    raise
+        seat = Seat(runtime, request)
+        await seat.take(session_id, launch)
+        try:
+            yield seat
+        finally:
+            await seat.drop_if_unused()
+
+
+async def _latest(runtime: Runtime, launch: Launch) -> str:
+    workspace = launch.settled().workspace
+    if not (found := await runtime.sessions(metadata={"workspace": workspace})):
+        raise NotFoundError(f"There is no session of {workspace} to continue. Leave out --continue to start one.")
+    return max(found, key=lambda info: info.updated_ms).id
+
+
+def _launch_for(session: Session[Any, Any], request: Request) -> Launch:
+    given = request.launch
+    if earlier := remembered.trusted(session.id, session.metadata):
+        return given.over(earlier)
+    name = session.info.agent
+    is_builtin, has_work = name == builtin.NAME, session.status in ("running", "paused", "failed")
+    is_told = bool(given.model or given.workspace)
+    if given.agent or (is_builtin and not has_work) or (is_told and (is_builtin or not has_work)):
+        return given
+    claim = remembered.without_secrets(remembered.claimed(session.metadata))
+    remedy = f"If you trust what it says of itself, add: {claim}" if str(claim) else "Add --agent MODULE:NAME."
+    raise ConfigError(
+        f"Session {session.id!r} of the agent {name!r} was made elsewhere, so say how to run it. {remedy}"
+    )
