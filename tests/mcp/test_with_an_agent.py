@@ -42,10 +42,11 @@ async def test_an_interrupt_reaches_the_server_and_a_lost_call_is_unknown(serve,
 
 
 async def test_a_server_that_cannot_start_fails_the_run_before_the_model_is_called(serve):
-    model = serve()
+    model, slow = serve(), MCPServer("sleep", seconds := long_sleep(), start_timeout=100)
     with pytest.raises(RunError, match=r"'no-such-program' is not available.*No such file"):
-        await Agent(model.model(), tools=[MCPServer("no-such-program")]).run("Hi")
+        await Agent(model.model(), tools=[slow, MCPServer("no-such-program")]).run("Hi")  # they start side by side
     assert not model.requests
+    await eventually(lambda: not running(seconds))
 
 
 async def test_a_server_that_is_still_starting_does_not_outlive_an_interrupt(serve):

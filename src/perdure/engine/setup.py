@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import math
 from collections import Counter
@@ -84,12 +85,17 @@ def checked_tools(given: Iterable[Any]) -> tuple[Tool | Toolset, ...]:
 
 async def list_tools(agent: Definition) -> list[Tool]:
     tools = {tool.name: tool for tool in agent.tools if isinstance(tool, Tool)}
-    for toolset in agent.tools:
-        if not isinstance(toolset, Tool):
-            for tool in await toolset.list_tools():
+    # Side by side, since each may be a server that takes seconds to start.
+    listings = [asyncio.ensure_future(one.list_tools()) for one in agent.tools if not isinstance(one, Tool)]
+    try:
+        for listed in await asyncio.gather(*listings) if listings else ():
+            for tool in listed:
                 if tool.name in tools or tool.name in _RESERVED:
                     tool = _renamed(tool, tools)
                 tools[tool.name] = tool
+    finally:
+        for listing in listings:
+            listing.cancel()
     return list(tools.values())
 
 

@@ -10,6 +10,7 @@ from mcp import MCPError, types
 from mcp.server import ServerRequestContext
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from perdure.engine import requests
 from perdure.events import ModelStarted, SubagentEvent, ToolStarted
 from perdure.journal.entries import PendingCall
 from perdure.run import Run
@@ -36,7 +37,7 @@ class Errand:
         self._client = request.session
         self._request = request
         self._session = session
-        self._key = key
+        self._key = self._run_id = key
         self._steps = count(1)
 
     async def carry_out(self, task: str, answers: Mapping[str, object]) -> Result:
@@ -45,8 +46,7 @@ class Errand:
             return await self._work(task, answers)
         except anyio.get_cancelled_exc_class():
             with anyio.CancelScope(shield=True), suppress(AgentError):
-                if not await self._session.withdraw(self._key):
-                    await self._session.interrupt()
+                await requests.stop(self._session._driver, self._run_id)  # by id: another call's may be running
             raise
 
     async def _work(self, task: str, answers: Mapping[str, object]) -> Result:
@@ -54,8 +54,10 @@ class Errand:
         while True:
             if questions := await self._settle_pending(answers):
                 return types.InputRequiredResult(input_requests=questions, request_state=self._key)
+            self._run_id = self._key
             # The paused run may be an earlier call's, and the task would wait behind it for ever.
             run = await (session.resume() if session.status == "paused" else session.send(task, key=self._key))
+            self._run_id = run.id
             output = await self._follow(run)
             if run.id == self._key and output.status != "paused":
                 return _result(output).model_copy(update={"meta": {"perdure/session": session.id}})
