@@ -1,4 +1,4 @@
-"""A model that runs inside this process, with no key and no server."""
+"""A model that runs on this machine, with no key and no server."""
 
 from perdure.models.local.model import DEFAULT_MODEL, Local
 

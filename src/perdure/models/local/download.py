@@ -9,12 +9,15 @@ from typing import Any, Self
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import logging as hub_logging
 
 from perdure.models.local.folder import check_folder, needed_files, show_size
 from perdure.models.local.job import Job
 from perdure.models.local.progress import waiting
 from perdure.models.local.template import ChatTemplate
 from perdure.types.errors import ModelError, describe
+
+_CONNECT_SECONDS = 30
 
 
 def download(name: str, job: Job) -> Path:
@@ -25,6 +28,7 @@ def download(name: str, job: Job) -> Path:
                 check_folder(name, Path(config).parent)
                 return Path(config).parent
 
+        hub.model_info(name, timeout=_CONNECT_SECONDS)  # fails at once, where the other calls retry for 20 seconds
         sizes = {file.path: file.size for file in hub.list_repo_tree(name) if isinstance(file, hub.RepoFile)}
         settings, weights = needed_files(name, sizes)
         size = sum(sizes[file] for file in settings + weights if not hub.try_to_load_from_cache(name, file))
@@ -78,7 +82,7 @@ def _bar_class(advance: Callable[[int], None], job: Job) -> Any:
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     """Turn the client's warnings and many-line errors into one line."""
-    logger = logging.getLogger("huggingface_hub")
+    logger = hub_logging.get_logger()  # importing it sets the level, which must not happen later
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:

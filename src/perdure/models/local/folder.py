@@ -56,5 +56,16 @@ def configured_window(folder: Path) -> int | None:
     return window if isinstance(window, int) else None
 
 
+def attention_bytes(folder: Path) -> int:
+    """What a model keeps for each token that it has read: a key and a value for each head, in 16-bit numbers."""
+    config = read_json(folder / "config.json")
+    try:
+        heads = config["num_attention_heads"]
+        width = config.get("head_dim") or config["hidden_size"] // heads
+        return int(4 * config["num_hidden_layers"] * (config.get("num_key_value_heads") or heads) * width)
+    except (KeyError, TypeError, ZeroDivisionError):
+        return 200_000  # the default model's
+
+
 def show_size(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB" if size >= 1e6 else "under 1 MB"

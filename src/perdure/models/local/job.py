@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1
-_EXIT_SECONDS = 10
+_EXIT_SECONDS = 3
 
 
 class Stopped(BaseException):
@@ -79,7 +79,7 @@ async def stream_job(work: Callable[[Job], Iterator[T]]) -> AsyncGenerator[T, No
 
 @atexit.register
 def _stop_all() -> None:
-    """A thread that comes back from native code while the interpreter shuts down would abort the process."""
+    """Let jobs unwind, so that they end the processes that they started and take their bars off the terminal."""
     running, deadline = dict(_running), time.monotonic() + _EXIT_SECONDS
     for job in running:
         job.stopped = True

@@ -28,7 +28,7 @@ Delta = TextDelta | ReasoningDelta
 
 
 class Local(Model):
-    """A chat model that runs in this process. `name` is a Hugging Face name or a folder of safetensors weights.
+    """A chat model that runs on this machine. `name` is a Hugging Face name or a folder of safetensors weights.
 
     Nothing is fetched or loaded until the first request, or `load()`.
     """
@@ -120,7 +120,7 @@ class Local(Model):
         self, runner: Runner, job: Job, request: ModelRequest, prompt: Prompt, deltas: list[Delta]
     ) -> Generator[Delta, None, tuple[list[ToolCallPart], Finish]]:
         """One pass of the model. What it yields is also added to `deltas`."""
-        room = self._room_after(prompt.text, runner)
+        room = self._room_after(prompt.text, runner, job)
         parser = ReplyParser(tools=bool(request.tools), thinking=prompt.text.rstrip().endswith(THINK_OPEN))
         calls: list[ToolCallPart] = []
         for item in runner.generate(
@@ -141,10 +141,10 @@ class Local(Model):
                 yield delta
         return calls + parser.calls(), finish
 
-    def _room_after(self, prompt: str, runner: Runner) -> int:
+    def _room_after(self, prompt: str, runner: Runner, job: Job) -> int:
         """How many tokens the reply may have."""
         window = self.context_window or runner.window
-        tokens = runner.count(prompt) if len(prompt) < window * _MOST_CHARACTERS_A_TOKEN else None
+        tokens = runner.count(job, prompt) if len(prompt) < window * _MOST_CHARACTERS_A_TOKEN else None
         if tokens is None or window - tokens < _LEAST_REPLY_TOKENS:
             size = f"{tokens:,} tokens" if tokens else f"{len(prompt):,} characters"
             message = f"The prompt ({size}) leaves no room to reply in the {window:,}-token window of {self.name}."

@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from perdure.models.local.coaching import EXAMPLE, after_results, describe_tools
+from perdure.models.local.coaching import CALL_FORMAT, EXAMPLES, after_results, describe_tools
 from perdure.models.local.grammar import reply_grammar
 from perdure.models.local.reply import CALL_CLOSE, CALL_OPEN
 from perdure.ports.model import ModelRequest
@@ -32,12 +32,13 @@ def build_prompt(request: ModelRequest, template: "ChatTemplate", *, must_answer
     ]
 
     system = [request.instructions, describe_tools(request.tools) if coached else ""]
-    if schema:
+    if schema:  # the examples answer in prose, so they are left out
+        system.append(CALL_FORMAT if coached else "")
         system.append(f"Give your final answer as JSON that fits this schema: {json.dumps(schema)}")
     chat: Chat = []
     if instructions := "\n\n".join(filter(None, system)):
         chat.append({"role": "system" if template.takes_system else "user", "content": instructions})
-    messages = [*(EXAMPLE if coached and not schema else ()), *request.messages]
+    messages = [*(EXAMPLES if coached and not schema else ()), *request.messages]
     for entry in _native_chat(messages, template) if native else _plain_chat(messages):
         _append(chat, entry)
 
@@ -99,7 +100,7 @@ def _plain_chat(messages: list[Message]) -> "Chat":
             text += f"{CALL_OPEN}{_dump([_call(call) for call in calls])}{CALL_CLOSE}"
         elif role == "tool":
             role, results = "user", message.tool_results
-            text = "\n".join(f"<tool_response>\n{_result(result).rstrip()}\n</tool_response>" for result in results)
+            text = "\n".join(f"Result:\n{_result(result).rstrip()}" for result in results)
             if following is None or following.role == "assistant":
                 text += f"\n\n{after_results(question, failed=results[-1].is_error)}"
         chat.append({"role": role, "content": text})

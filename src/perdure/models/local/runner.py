@@ -1,25 +1,25 @@
 """A loaded model: text in, text out. Everything here blocks, and is called from a job's thread."""
 
-import json
+import atexit
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from perdure.models.local.folder import configured_window
-from perdure.models.local.job import Job, Stopped
-from perdure.models.local.weights import Source, first_line
-from perdure.types.errors import AgentError, ModelError, missing_extra
+from perdure.models.local.folder import attention_bytes, configured_window
+from perdure.models.local.job import Job
+from perdure.models.local.weights import Source
+from perdure.models.local.worker import Worker
+from perdure.types.errors import ModelError, describe, missing_extra
 from perdure.types.messages import ToolCallPart
 
 if TYPE_CHECKING:
     from perdure.models.local.template import ChatTemplate
 
-_STEP_TOKENS = 128  # of a prompt, between chances to stop
-_CACHED_PROMPTS = 2  # each keeps its attention state: 200 kB a token for the default model
+_BLOCK_TOKENS = 512  # attention state grows by this many at a time
 
 
 class Finish(NamedTuple):
@@ -32,56 +32,58 @@ class Finish(NamedTuple):
 
 
 class Runner:
-    """Serves one job at a time: a CPU gains little from batches, and loses each conversation's cached prompt."""
+    """Serves one job at a time, since a CPU gains little from batches."""
 
     template: "ChatTemplate"
     window: int
+    _worker: Worker
 
     def __init__(self, source: Source) -> None:
         self._source = source
         self._lock = threading.Lock()
-        self._engine: Any = None
-        self._last_prompt = ""
+        self._loaded = False
+        self._token_bytes = 0
+        self._kept_bytes = 0  # on a CPU, mistral.rs keeps the attention state of every request, and never drops any
 
     @contextmanager
     def turn(self, job: Job) -> Iterator[None]:
         """Have the model, loaded, to oneself."""
         with job.holding(self._lock):
-            if self._engine is None:
-                with self._explained("Cannot load"):
+            if not (self._loaded and self._worker.alive and self._kept_bytes <= memory_allowance()):
+                self.close()
+                try:
                     self._load(job)
+                except OSError as error:
+                    raise ModelError(f"Cannot load {self._source.location}: {describe(error)}") from error
             yield
+
+    def close(self) -> None:
+        if self._loaded:
+            self._loaded = False
+            self._worker.close()
 
     def _load(self, job: Job) -> None:
         if not all(map(find_spec, ("mistralrs", "huggingface_hub", "jinja2", "filelock"))):
             raise missing_extra("local", "A local model")
-        if _loaded_in and os.getpid() not in _loaded_in:
-            raise ModelError("A local model cannot run in a fork of a process that has used one. Fork first, or spawn.")
         from perdure.models.local.template import ChatTemplate
 
         folder = self._source.prepare(job)
         self.template = ChatTemplate.of(str(self._source.location), folder)
-        quantised = [] if (folder / "model.safetensors").exists() else sorted(folder.glob("model-*.uqff"))
-        _read_ahead(quantised or list(folder.glob("model*.safetensors")), job)
-        self._library = library = _import_quietly()
-        _loaded_in.add(os.getpid())
+        self._token_bytes, self._kept_bytes = attention_bytes(folder), 0
+        failure = f"Cannot load {self._source.location}"
+        if folder.parent == self._source.shelf:
+            failure += f" (delete {folder} to have it made again)"
+        self._worker, self._loaded = Worker(), True
         try:
-            engine = library.Runner(
-                library.Which.Plain(model_id=str(folder), from_uqff=[str(path) for path in quantised] or None),
-                jinja_explicit=str(Path(__file__).with_name("verbatim.jinja")),
-                prefix_cache_n=_CACHED_PROMPTS,
-                token_source="none",
-            )
-        except Exception as error:
-            if folder.parent != self._source.shelf:
-                raise
-            raise ModelError(f"Cannot load {folder} ({first_line(error)}). Delete it to have it made again.") from error
-        self.window = configured_window(folder) or engine.max_sequence_length()
-        self._engine = engine
+            [longest] = self._worker.run(job, failure, "load", folder=str(folder), quantised=_quantised_files(folder))
+            self.window = configured_window(folder) or longest
+        except BaseException:
+            self.close()
+            raise
 
-    def count(self, text: str) -> int:
-        with self._explained("Cannot run"):
-            return len(self._engine.tokenize_text(text, True, None))
+    def count(self, job: Job, text: str) -> int:
+        [tokens] = self._run(job, "count", text=text)
+        return int(tokens)
 
     def generate(
         self,
@@ -94,90 +96,46 @@ class Runner:
         tools: Sequence[dict[str, Any]] = (),
     ) -> Iterator[str | ToolCallPart | Finish]:
         """Continue `prompt`. With `tools`, mistral.rs picks out calls in the syntax of the model families it knows."""
-        options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
-        if grammar:
-            options.update(grammar=grammar, grammar_type="lark")
-        if tools:
-            options.update(tool_schemas=[json.dumps(tool) for tool in tools], tool_choice=self._library.ToolChoice.Auto)
-
-        with self._explained("Cannot run"):
-            # mistral.rs cannot be stopped while it reads a prompt, which may take minutes. So it is given ever longer
-            # beginnings, each of which it finds in its cache but for the last step.
-            known = len(os.path.commonprefix([prompt, self._last_prompt]))
-            step = max(1, len(prompt) * _STEP_TOKENS // self.count(prompt))
-            cached = None
-            for end in range(known + step, len(prompt) - step // 4, step):
-                *_, last = self._chunks(job, prompt[:end], max_tokens=1, temperature=0)
-                cached = _cached_tokens(last.usage) if cached is None else cached
-
-            for chunk in self._chunks(job, prompt, **options):
-                choice = chunk.choices[0]
-                if choice.delta.content:
-                    yield choice.delta.content
-                for call in choice.delta.tool_calls or ():
-                    yield ToolCallPart("", call.function.name, call.function.arguments)
-                if choice.finish_reason == "error":
-                    break
-                if usage := chunk.usage:
-                    cached = _cached_tokens(usage) if cached is None else cached
-                    yield Finish(usage.prompt_tokens, usage.completion_tokens, cached, choice.finish_reason == "length")
-                    return
-            raise ModelError(f"{self._source.location} stopped part-way through its reply.", "protocol")
-
-    def _chunks(self, job: Job, prompt: str, **options: Any) -> Iterator[Any]:
-        job.check()
-        request = self._library.ChatCompletionRequest(
-            model="default", messages=[{"role": "user", "content": prompt}], stream=True, **options
-        )
-        stream = self._engine.send_chat_completion_request(request)
+        options = {"max_tokens": max_tokens, "temperature": temperature, "grammar": grammar, "tools": tools}
+        tokens = self.count(job, prompt)
         try:
-            for chunk in stream:
-                self._last_prompt = prompt
-                job.check()
-                yield chunk
+            with closing(self._run(job, "generate", prompt=prompt, **options)) as chunks:
+                for chunk in chunks:
+                    tokens += 1
+                    if chunk.get("text"):
+                        yield chunk["text"]
+                    for name, arguments in chunk.get("calls", ()):
+                        yield ToolCallPart("", name, arguments)
+                    if "finish" in chunk:
+                        yield Finish(*chunk["finish"])
         finally:
-            del stream  # this is what stops mistral.rs, so no traceback may keep it alive
+            self._kept_bytes += (tokens // _BLOCK_TOKENS + 1) * _BLOCK_TOKENS * self._token_bytes
 
-    @contextmanager
-    def _explained(self, failure: str) -> Iterator[None]:
-        try:
-            yield
-        except (AgentError, Stopped, GeneratorExit):
-            raise
-        except BaseException as error:  # a panic in Rust is not an Exception
-            raise ModelError(f"{failure} {self._source.location}: {first_line(error)}") from error
+    def _run(self, job: Job, command: str, **arguments: Any) -> Generator[Any, None, None]:
+        return self._worker.run(job, f"Cannot run {self._source.location}", command, **arguments)
 
 
-def _cached_tokens(usage: Any) -> int:
-    return int(usage.prompt_tokens_details.cached_tokens) if usage.prompt_tokens_details else 0
-
-
-def _read_ahead(files: list[Path], job: Job) -> None:
-    """mistral.rs keeps the interpreter lock while it loads, so spare it the wait for the disk."""
-    buffer = bytearray(8 << 20)
-    for path in files:
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                job.check()
-
-
-def _import_quietly() -> Any:
-    """mistral.rs logs to stdout, at the level that RUST_LOG has when it is imported."""
-    before = os.environ.get("RUST_LOG")
-    os.environ["RUST_LOG"] = "off"
+def memory_allowance() -> int:
+    """How many bytes earlier requests may hold, before the model is started afresh: a fifth of the machine's."""
     try:
-        import mistralrs
-    finally:
-        if before is None:
-            del os.environ["RUST_LOG"]
-        else:
-            os.environ["RUST_LOG"] = before
-    return mistralrs
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 5
+    except (AttributeError, ValueError):
+        return 2 << 30
 
 
-_runners: dict[tuple[int, Source], Runner] = {}
-_loaded_in: set[int] = set()  # mistral.rs starts threads once, and a fork has none of them
+def _quantised_files(folder: Path) -> list[str]:
+    return [] if (folder / "model.safetensors").exists() else sorted(map(str, folder.glob("model-*.uqff")))
+
+
+_runners: dict[tuple[int, Source], Runner] = {}  # by process, so that a fork starts its own worker
 
 
 def runner_for(source: Source) -> Runner:
     return _runners.setdefault((os.getpid(), source), Runner(source))
+
+
+@atexit.register
+def _close_all() -> None:
+    for (process, _), runner in list(_runners.items()):
+        if process == os.getpid():
+            runner.close()

@@ -1,7 +1,7 @@
 """A model's chat template.
 
 mistral.rs can render one itself, but its Python binding drops the tool calls from messages, and does not show the
-prompt, which is needed to count its tokens and to read it in steps.
+prompt, which is needed to count its tokens.
 """
 
 import json

@@ -3,19 +3,18 @@
 import hashlib
 import os
 import re
-import subprocess
-import sys
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from perdure.models.local.folder import check_folder, show_size
-from perdure.models.local.job import POLL_SECONDS, Job
+from perdure.models.local.job import Job
 from perdure.models.local.progress import waiting
-from perdure.types.errors import ModelError
+from perdure.models.local.worker import Worker
 
 # Bytes of each format for a byte of 16-bit weights, rounded up.
 QUANTISED_SHARE = {"Q4K": 0.35, "Q5K": 0.4, "Q6K": 0.45, "Q8_0": 0.55}
+_USUAL = "Q6K"  # Q8_0 reads a prompt ten times slower on an x86 processor without VNNI
 _SMALL_BYTES = 1_000_000_000  # below this, a model is faster as it is
 _FORMAT = "uqff-0.9"  # changes with the mistralrs release that the `local` extra allows
 
@@ -45,7 +44,7 @@ class Source:
 
     @property
     def _format(self) -> str:
-        return "Q8_0" if self.quantisation == "auto" else str(self.quantisation)
+        return _USUAL if self.quantisation == "auto" else str(self.quantisation)
 
     def known_folder(self) -> Path:
         """Where the model's settings are, if that can be said without the network. It may not exist."""
@@ -82,34 +81,19 @@ class Source:
         name = str(self.location)
         ChatTemplate.of(name, folder)  # refuse now what would be refused after the wait
         require_space(target.parent, size, f"quantise {name}", "XDG_CACHE_HOME")
-        command = [sys.executable, "-P", str(Path(__file__).with_name("quantise.py")), str(folder), str(target)]
-        command += [self._format, *(path.name for path in settings if "index" not in path.name)]
         with (
             waiting(f"Quantising {name} (about {show_size(size)}), once only. This takes a minute or so."),
-            subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env={**os.environ, "RUST_LOG": "off", "PYTHONIOENCODING": "utf-8"},
-                start_new_session=True,  # Ctrl-C is the parent's to handle
-            ) as child,
+            closing(Worker()) as worker,
         ):
-            try:
-                while child.returncode is None:
-                    job.check()
-                    with suppress(subprocess.TimeoutExpired):
-                        complaint = child.communicate(timeout=POLL_SECONDS)[0].decode(errors="replace")
-            finally:
-                child.kill()
-        if not target.is_dir():
-            cause = first_line(complaint) or f"the process ended with status {child.returncode}. Is memory short?"
-            raise ModelError(f"Cannot quantise {name} into {target.parent}: {cause}")
-
-
-def first_line(complaint: object) -> str:
-    """What mistral.rs said, without the backtrace or source listing that may follow."""
-    return str(complaint).strip().partition("\n")[0][:400]
+            [_] = worker.run(
+                job,
+                f"Cannot quantise {name} into {target.parent}",
+                "quantise",
+                source=str(folder),
+                target=str(target),
+                quantisation=self._format,
+                settings=[path.name for path in settings if "index" not in path.name],
+            )
 
 
 def _digest(*values: object) -> str:
