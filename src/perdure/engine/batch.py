@@ -56,7 +56,7 @@ class _Flight:
         if (timeout := cleared.tool.timeout) is not None:  # a signal of its own, so that only this call is told
             self._ctx._signal = Signal(execution.ctx._signal)
             self._timer = loop.call_later(timeout, self._time_out)
-        self.task = loop.create_task(self._run())
+        self.task = loop.create_task(execution.tracer.tool_call(cleared, self._run))
 
     async def _run(self) -> ToolFinished | Unfinished:
         try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import logging
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
 from contextvars import ContextVar
 from inspect import isawaitable
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.context import AgentContext
 from perdure.context.signal import Signal
-from perdure.engine import inbox
+from perdure.engine import inbox, tracing
 from perdure.engine.budget import Clock, find_sub_agents
 from perdure.engine.closing import abandon_run
 from perdure.engine.compaction import compact
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
     from perdure.engine.driver import Driver
 
 current: ContextVar[Execution | None] = ContextVar("perdure_execution", default=None)
-_logger = logging.getLogger("perdure")
 
 
 class Execution:
@@ -53,8 +51,9 @@ class Execution:
         )
         self.cause: Cause | None = None  # of an interrupt
         self.clock = Clock(self)
+        self.tracer = tracing.OFF
         self.is_stopping = False
-        self._limit_reached: LimitError | None = None
+        self.limit_reached: LimitError | None = None
         self._task: asyncio.Task[Any] | None = None  # set while it may be cancelled
         self._loop = asyncio.get_running_loop()
         self._setup: Setup | None = None
@@ -92,13 +91,14 @@ class Execution:
             async with AsyncExitStack() as resources:
                 await self._prepare(resources)
                 ending = await run_loop(self)
+                self.tracer.ends_with(ending)
         except asyncio.CancelledError:
             if not self.is_stopping or self.driver.is_cancelled:
                 signal.set_alone()
                 raise  # like a crash, this leaves the run to be resumed
             assert task is not None
             task.uncancel()
-            ending = self._failure(self._limit_reached) if self._limit_reached else None
+            ending = self._failure(self.limit_reached) if self.limit_reached else None
         except Exception as error:
             if log.is_broken:
                 signal.set_alone()
@@ -118,6 +118,7 @@ class Execution:
 
     async def _prepare(self, resources: AsyncExitStack) -> None:
         host, agent = self.driver.host, self.agent
+        self.tracer = resources.enter_context(tracing.tracer_for(self))
         if host.slots is not None and self._is_outermost:
             await resources.enter_async_context(host.slots)
         self.clock.start()
@@ -142,8 +143,7 @@ class Execution:
                 self.log.stage(InstructionsChanged(text))
 
     def _failure(self, error: Exception) -> RunEnded:
-        if not isinstance(error, AgentError):
-            _logger.error("Run %s of session %s failed", self.run_id, self.driver.id, exc_info=error)
+        tracing.log_failure(self.driver.id, self.run_id, error)
         if ticket := self.driver.runs.get(self.run_id):
             ticket.cause = error
         limit = error.limit if isinstance(error, LimitError) else None
@@ -156,7 +156,7 @@ class Execution:
 
     def stop_at_limit(self, error: LimitError) -> None:
         if not self.ctx.is_interrupted():
-            self._limit_reached = error
+            self.limit_reached = error
             self.interrupt()
 
     def _on_signal(self) -> None:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
+from perdure.engine.tracing import log_entry
 from perdure.journal import snapshot
 from perdure.journal.apply import apply
 from perdure.journal.entries import Entry, InboxItem, RunEnded, RunPaused, ToolStarted
@@ -159,6 +160,7 @@ class Log:
         self.inbox_has_changed |= inbox_version != self._inbox_version
         for entry in entries:
             self.stored += 1
+            log_entry(self.session_id, entry)
             self._publish(self.stored, entry)
 
     def _snapshot_if_due(self) -> bytes | None:

@@ -9,6 +9,7 @@ from contextlib import aclosing
 from itertools import count
 
 from perdure.engine.live import Live
+from perdure.engine.tracing import retrying
 from perdure.ports.model import Model, ModelReply, ModelRequest
 from perdure.types.deltas import ModelRetry, ReasoningDelta, TextDelta
 from perdure.types.errors import ModelError
@@ -29,9 +30,10 @@ async def reply_from(model: Model, request: ModelRequest, retries: int, live: Li
                 raise
             backoff = min(_FIRST_DELAY * 2 ** min(attempt - 1, 10), _LONGEST_DELAY) * random.uniform(0.5, 1)
             delay = backoff if error.retry_after is None else error.retry_after
+            retrying(model, retry := ModelRetry(str(error), attempt, delay), error)
             if live is not None:
                 live.start_reply()
-                live.emit(ModelRetry(str(error), attempt, delay))
+                live.emit(retry)
         await asyncio.sleep(delay)
     raise AssertionError("unreachable")
 
@@ -48,7 +50,8 @@ async def _attempt(model: Model, request: ModelRequest, live: Live | None) -> Mo
             elif live is not None:
                 if type(event) is ReasoningDelta:
                     live.reasoning.append(event.text)
-                else:  # the model has made another attempt by itself
+                elif type(event) is ModelRetry:  # the model has made another attempt by itself
+                    retrying(model, event)
                     live.start_reply()
                 live.emit(event)
     if reply is None:

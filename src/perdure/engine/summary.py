@@ -47,7 +47,8 @@ async def summarise(
             [Message.user(f"{opening}<record>\n{piece}\n</record>\n\nWrite the summary.")], instructions
         )
         try:
-            reply = await reply_from(model, request, execution.ctx.config.max_retries, None)
+            asking = reply_from(model, request, execution.ctx.config.max_retries, None)
+            reply = await execution.tracer.model_call(model, request, asking)
             used = reply.usage or Usage()
             usage.append(priced(execution, replace(used, model=used.model or model_id(model))))
             if not (text := reply.message.text.strip()):

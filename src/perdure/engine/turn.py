@@ -46,7 +46,8 @@ async def call_model(execution: Execution) -> None:
     live.start_reply()
     live.emit(ModelStarted(setup.model_id, projected, window))
     try:
-        record(await reply_from(setup.model, request, execution.ctx.config.max_retries, live))
+        asking = reply_from(setup.model, request, execution.ctx.config.max_retries, live)
+        record(await execution.tracer.model_call(setup.model, request, asking))
     except asyncio.CancelledError:
         if execution.is_stopping and (partial := live.partial_reply()).parts:
             record(ModelReply(partial, StopReason.ABORTED, Usage(cost=0.0)))
