@@ -9,6 +9,7 @@ from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, Run, RunEr
 from perdure.cli.display.narrator import Narrator
 from perdure.cli.loading import user_name
 from perdure.cli.seat import Seat
+from perdure.events import RunEnded, RunStarted
 from perdure.outputs import ToolOutputModel
 from perdure.tools.threads import call_user
 
@@ -26,29 +27,35 @@ class Attendant:
     def __init__(self, seat: Seat, narrator: Narrator, take: Callable[[AgentEvent], None], ask: Ask | None) -> None:
         self.is_busy = False
         self._seat, self._narrator, self._take, self._ask = seat, narrator, take, ask
-        self._queued: Run[Any] | None = None  # our own prompt
+        self._own: Run[Any] | None = None  # of the prompt that we have sent
         self._is_behind = False  # it waits for an earlier run, which we are seeing through
         self.is_stopping = False
 
     async def send(self, prompt: AgentInput) -> AgentOutput[Any]:
-        """A paused or crashed run is seen through first. If that one stays paused, the prompt waits in the store."""
+        """Earlier runs, paused, crashed or queued, are seen through first. If one stays paused, the prompt waits."""
         session = self._seat.session
         self.is_stopping = False
         await session.refresh()
         await self._seat.remember(prompt.to_text())
-        self.is_busy = True
+        self.is_busy, known = True, session.info.entries
         try:
-            earlier = await session.resume() if session.status in ("running", "paused") else None
-            self._queued, self._is_behind = await session.send(prompt), earlier is not None
-            if earlier is not None:
+            self._own = own = await session.send(prompt)
+            while not self.is_stopping and (earlier := await self._ahead_of(own, known)):
+                self._is_behind = True
                 self._narrator.note("An earlier run of this session goes first.")
                 if (output := await self._see_through(earlier)).status == "paused":
                     self._narrator.note("The new task is stored, and waits behind it.")
                     return output
                 self._is_behind = False
-            return await self._see_through(self._queued)
+            return await self._see_through(own)
         finally:
-            self.is_busy, self._queued = False, None
+            self.is_busy, self._own, self._is_behind = False, None, False
+
+    async def _ahead_of(self, own: Run[Any], known: int) -> Run[Any] | None:
+        session = self._seat.session
+        if own.id in [event.data.run_id async for event in session.events(known) if type(event.data) is RunStarted]:
+            return None
+        return None if (first := await session.resume()).id == own.id else first
 
     async def resume(self) -> AsyncIterator[AgentOutput[Any]]:
         """The output of the unfinished run, and then of each prompt that waited behind it."""
@@ -58,7 +65,7 @@ class Attendant:
         await self._seat.remember()
         was_stopped, last_id = session.status == "interrupted", None
         if was_stopped:
-            last_id = [event.data.run_id async for event in session.events() if event.event_type == "run_ended"][-1]
+            last_id = [event.data.run_id async for event in session.events() if type(event.data) is RunEnded][-1]
         self.is_busy = True
         try:
             while (run := await session.resume()).id != last_id:
@@ -73,7 +80,7 @@ class Attendant:
 
     async def stop(self) -> None:
         self.is_stopping = True
-        is_withdrawn = self._queued is not None and await self._queued.withdraw()
+        is_withdrawn = self._own is not None and await self._own.withdraw()
         if self._is_behind or not is_withdrawn:
             await self._seat.session.interrupt()
 

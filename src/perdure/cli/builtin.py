@@ -12,8 +12,11 @@ GUIDE = "AGENTS.md"
 MAX_GUIDE_BYTES = 256 << 10
 
 # On a CPU every 35 tokens cost about a second at each start, and a small model is led astray by anything more.
-_FOR_A_LOCAL_MODEL = "Answer from the user's files. If a question names a file, call read_file with that name first."
-_FOR_OTHERS = """\
+LOCAL_INSTRUCTIONS = (
+    "You help with the files in the user's folder. You know nothing about a file until you call read_file on it, "
+    "so always do that first. Use shell only when told to run a command."
+)
+INSTRUCTIONS = """\
 You work for the user in a folder, the workspace, through your tools. Paths are relative to it.
 
 - Look before you answer: search and read the files rather than guess what they hold.
@@ -25,7 +28,7 @@ You work for the user in a folder, the workspace, through your tools. Paths are 
 
 def builtin_agent(model: Model, workspace: str, *, sandbox: bool) -> Agent[Any, Any]:
     backend = SandboxBackend(workspace) if sandbox else LocalBackend(workspace)
-    instructions = _FOR_A_LOCAL_MODEL if model.provider == "local" else _FOR_OTHERS
+    instructions = LOCAL_INSTRUCTIONS if model.provider == "local" else INSTRUCTIONS
     if guide := _read_guide(backend):
         instructions += f"\n\nThe workspace's {GUIDE} says:\n\n{guide}"
     return Agent(model, name=NAME, instructions=instructions, tools=workspace_tools(backend))

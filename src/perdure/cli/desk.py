@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from perdure import AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session, events
+from perdure import AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session, SessionInfo, events
 from perdure.cli import remembered
 from perdure.cli.hints import Hints
 from perdure.cli.loading import user_name
@@ -28,7 +28,8 @@ class Desk:
     store: str | None  # as it was given
 
     async def list_sessions(self, status: Any, pairs: Sequence[str], limit: int, *, as_json: bool) -> None:
-        found, has_more = [], False
+        found: list[SessionInfo] = []
+        has_more = False
         async for info in self.runtime.sessions(status=status, metadata=dict(map(_pair, pairs))):
             if has_more := 0 < limit == len(found):
                 break

@@ -146,7 +146,9 @@ class OneShot:
         self._narrator.start_block()
         match output.status:
             case "failed":
-                streams.complain(output.content.value)
+                streams.complain(f"{output.content.value.rstrip('.')}. To try again: {hints.command('resume')}")
+                if output.token_usage is None:
+                    return Exit.FAILED
             case "paused":
                 streams.tell("\n".join(hints.to_decide(session.pending)))
             case "interrupted":

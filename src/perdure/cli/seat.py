@@ -45,6 +45,10 @@ class Seat:
         return model_id(self.agent.model)
 
     @property
+    def folder(self) -> str:
+        return self.launch.workspace or "."
+
+    @property
     def hints(self) -> Hints:
         is_remembered = remembered.trusted(self.session.id, self.session.metadata) is not None
         options = "" if is_remembered else str(remembered.without_secrets(self.launch))

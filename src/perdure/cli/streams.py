@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TextIO
 
-from perdure.types.errors import AgentError
+from perdure.types.errors import AgentError, describe
 from perdure.types.terminal import printable
 
 if TYPE_CHECKING:
@@ -120,4 +120,5 @@ class _OneLineLog(logging.Handler):
     """What libraries log when nobody has set up logging, without its traceback."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(printable(f"{record.name}: {record.getMessage()}".partition("\n")[0]), file=sys.stderr)
+        cause = f": {describe(record.exc_info[1])}" if record.exc_info and record.exc_info[1] else ""
+        print(printable(f"{record.name}: {record.getMessage()}{cause}".partition("\n")[0]), file=sys.stderr)

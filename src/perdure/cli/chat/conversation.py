@@ -2,24 +2,25 @@
 
 import asyncio
 import os
+import signal
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from perdure import AgentError, AgentEvent, ConfigError, PendingCall, events
+from perdure import AgentError, AgentEvent, PendingCall, events
 from perdure.cli import streams
 from perdure.cli.attendant import Attendant, choices_for
+from perdure.cli.chat.actions import Actions
 from perdure.cli.chat.commands import COMMANDS, LEAVING, command_in, help_page, usage
 from perdure.cli.chat.screen import Screen
 from perdure.cli.chat.status import Status
 from perdure.cli.display.markdown import MarkdownProse
 from perdure.cli.display.narrator import Narrator
 from perdure.cli.display.paint import one_line, styled
-from perdure.cli.inputs import Part, attachment, prompt_of
-from perdure.cli.launch import Launch
+from perdure.cli.inputs import Part, prompt_of
 from perdure.cli.options import Exit
 from perdure.cli.seat import Seat
 from perdure.types.errors import describe
@@ -32,13 +33,14 @@ class Conversation:
     """Lines are dealt with in order, one at a time, except those that steer a run or answer its question."""
 
     def __init__(self, seat: Seat, attachments: list[Part]) -> None:
-        self._seat, self._attachments = seat, attachments
+        self._seat = seat
         self._screen = Screen(self)
         self._narrator = Narrator(self._screen.show, in_colour=streams.out.is_styled)
         if streams.out.is_styled:
             self._narrator.prose = MarkdownProse(self._narrator.block)
         self._status = Status(seat)
         self._attendant = Attendant(seat, self._narrator, self._take, self._ask)
+        self._actions = Actions(seat, self._attendant, self._narrator, self._screen, attachments)
         self._lines: deque[str] = deque()
         self._work: asyncio.Task[None] | None = None
         self._errands: set[asyncio.Task[None]] = set()
@@ -54,6 +56,7 @@ class Conversation:
         self._lines += ["/resume"] if seat.session.status == "paused" and not first else []
         self._lines += [first] if first else []
         screen = asyncio.create_task(self._screen.run())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._screen.close)  # so raw mode is left
         self._start_work()
         try:
             await screen
@@ -88,7 +91,7 @@ class Conversation:
         """A question that is left unanswered stays in the store. Anything else is stopped."""
         self._lines.clear()
         if self._question:
-            self._question[1].set_result(None)
+            self._answer(None)
         else:
             self.on_escape()
         if tasks := [*self._errands, *filter(None, [self._work])]:
@@ -102,7 +105,7 @@ class Conversation:
 
     @property
     def folder(self) -> str:
-        return self._seat.launch.workspace or "."
+        return self._seat.folder
 
     def above_box(self) -> RenderableType:
         self._narrator.prose.settle()
@@ -113,9 +116,7 @@ class Conversation:
         typed = self._screen.box.text
         if self._question:
             return styled(f"  {choices_for(self._question[0])}", "yellow")
-        if typed.startswith("/") and (
-            names := [one for one in COMMANDS if f"/{one} ".startswith(typed[: len(one) + 2])]
-        ):
+        if typed and (names := [name for name in COMMANDS if f"/{name} ".startswith(typed[: len(name) + 2])]):
             return Group(*map(usage, names))
         if time.monotonic() - self._pressed_at < _SECOND_PRESS_SECONDS:
             return Text("  Press Ctrl-C again to leave.", "yellow")
@@ -137,8 +138,7 @@ class Conversation:
         elif command and command[0] == "help":
             self._narrator.block(help_page())
         elif self._question and not command:
-            self._question[1].set_result(line)
-            self._question = None
+            self._answer(line)
         elif self._has_run and not command:
             self._steering.append(line)
             self._errand(self._seat.session.steer(line))
@@ -187,6 +187,8 @@ class Conversation:
         if finished is not None:
             self._work, self._has_run = None, False
             self._narrator.rest()
+            while self._steering:
+                self._narrator.note(f"The model reads this when it next runs: {self._steering.pop(0)}")
             if not finished.cancelled() and (error := finished.exception()):
                 self._narrator.note(describe(error), "red")
         if self._work is None and self._lines:
@@ -195,22 +197,10 @@ class Conversation:
         self._screen.refresh()
 
     async def _deal_with(self, line: str) -> None:
-        actions: dict[str, Callable[[str], Awaitable[None]]] = {
-            "model": self._model,
-            "compact": self._compact,
-            "fork": self._fork,
-            "new": self._new,
-            "file": self._file,
-            "resume": self._resume,
-        }
-        if (command := command_in(line)) is None:
-            prompt, self._attachments = prompt_of(line, self._attachments), []
-            await self._attendant.send(prompt)
-            self._steering.clear()
-        elif command[0] in actions:
-            await actions[command[0]](command[1])
+        if command := command_in(line):
+            await self._actions.carry_out(*command)
         else:
-            raise ConfigError(f"There is no command /{command[0]}. /help lists them.")
+            await self._attendant.send(prompt_of(line, self._actions.take_attachments()))
         await self._status.catch_up()
 
     def _take(self, event: AgentEvent) -> None:
@@ -226,6 +216,11 @@ class Conversation:
             self._status.take(event)
             self._status.update()
 
+    def _answer(self, line: str | None) -> None:
+        if self._question and not self._question[1].done():
+            self._question[1].set_result(line)
+        self._question = None
+
     async def _ask(self, call: PendingCall) -> str | None:
         answer: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._question = (call, answer)
@@ -234,66 +229,3 @@ class Conversation:
             return await answer
         finally:
             self._question = None
-
-    # The commands.
-
-    async def _model(self, name: str) -> None:
-        seat = self._seat
-        if name:
-            before = seat.launch
-            await seat.take(seat.session.id, Launch(model=name).over(before))
-            try:
-                async with self._screen.lent():
-                    await seat.load_model()
-            except BaseException:
-                await seat.take(seat.session.id, before)
-                raise
-            if seat.session.status != "new":
-                await seat.remember()
-        self._narrator.note(f"The model is {'now ' if name else ''}{seat.model_name}.")
-
-    async def _compact(self, _: str) -> None:
-        session = self._seat.session
-        self._narrator.wait_for("Compacting")
-        await session.refresh()
-        before = session.info.entries
-        await session.compact()
-        done = [event async for event in session.events(before) if isinstance(event.data, events.Compacted)]
-        for event in done:
-            self._narrator.take(event)
-        if not done:
-            self._narrator.note("There is nothing to compact yet.")
-
-    async def _fork(self, turn: str) -> None:
-        if turn and not turn.isdecimal():
-            raise ConfigError("/fork takes the number of the model's replies to keep, or nothing for all of them.")
-        seat, way_back = self._seat, self._seat.hints.command("chat")
-        forked = await seat.session.fork(int(turn) if turn else None)
-        await self._move_to(forked.id)
-        await seat.remember()
-        self._narrator.note(f"Now in the fork {forked.id}. The original is kept: {way_back}")
-
-    async def _new(self, _: str) -> None:
-        is_used, way_back = self._seat.session.status != "new", self._seat.hints.command("chat")
-        if is_used:
-            await self._move_to(None)
-        self._narrator.note(f"This is a new session.{f' The last one is kept: {way_back}' if is_used else ''}")
-
-    async def _move_to(self, session_id: str | None) -> None:
-        await self._seat.take(session_id, self._seat.launch)
-        self._status = Status(self._seat)
-        await self._status.catch_up()
-
-    async def _file(self, path: str) -> None:
-        if not path:
-            raise ConfigError("/file takes a path, such as /file notes.txt")
-        self._attachments.append(await asyncio.to_thread(attachment, path, self.folder))
-        self._narrator.note(f"{path} goes with the next message.")
-
-    async def _resume(self, _: str) -> None:
-        await self._seat.session.refresh()
-        if self._seat.session.status in ("new", "finished"):
-            self._narrator.note("There is nothing to resume.")
-            return
-        async for _output in self._attendant.resume():
-            pass

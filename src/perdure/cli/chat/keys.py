@@ -68,4 +68,4 @@ def _complete(box: Buffer, folder: str) -> None:
         paths = PathCompleter(get_paths=lambda: [folder], expanduser=True)
         found = paths.get_completions(Document(word), CompleteEvent())
         endings = [one.text + "/" * one.display_text.endswith("/") for one in found]
-    box.insert_text(os.path.commonprefix(endings))
+    box.insert_text(os.path.commonprefix(endings))  # noqa: RUF071  # by characters is what is meant

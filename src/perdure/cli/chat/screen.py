@@ -121,7 +121,12 @@ class Screen:
 
     def _before_render(self, app: Application[None]) -> None:
         """Printing here, and not by leaving the application, keeps raw mode on: no key is echoed or lost."""
-        above, below = paint(self._owner.above_box(), out), paint(self._owner.below_box(), out)
+        try:
+            above, below = paint(self._owner.above_box(), out), paint(self._owner.below_box(), out)
+        except Exception as error:  # it would only fail again at every frame
+            if not app.is_done:
+                app.exit(exception=error)
+            return
         room = size_of(out)[1] - len(below) - min(self.box.document.line_count, _BOX_ROWS) - 4
         self._above, self._below = ANSI("\n".join([*above[-max(room, 1) :], ""])), ANSI("\n".join(below))
         if self._unprinted:

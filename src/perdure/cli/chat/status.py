@@ -15,6 +15,7 @@ class Status:
 
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
+        self._session_id = seat.session.id
         self._cost: float | None = 0.0
         self._counted = 0  # the last event in that cost
         self.line = Text()
@@ -27,6 +28,8 @@ class Status:
                 self._cost = None if cost is None or self._cost is None else self._cost + cost
 
     async def catch_up(self) -> None:
+        if self._session_id != self._seat.session.id:
+            self._session_id, self._cost, self._counted = self._seat.session.id, 0.0, 0
         async for event in self._seat.session.events(self._counted):
             self.take(event)
         self.update()

@@ -1,13 +1,14 @@
 """Markdown that arrives in pieces. A block is printed once it is whole, so that only the last is ever redrawn."""
 
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Callable, Iterable
+from typing import ClassVar, cast
 
 from markdown_it import MarkdownIt
 from rich import markdown
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.padding import Padding
 from rich.segment import Segment
+from rich.table import Table
 
 from perdure.cli.display.paint import styled
 from perdure.outputs import CodeOutputModel
@@ -30,11 +31,20 @@ class _Heading(markdown.Heading):
         yield self.text
 
 
+class _Table(markdown.TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in cast(Table, table).columns:
+                column.overflow = "fold"  # Rich would cut a long path short
+            yield table
+
+
 class _Markdown(markdown.Markdown):
     elements: ClassVar[dict[str, type[markdown.MarkdownElement]]] = markdown.Markdown.elements | {
         "fence": _Code,
         "code_block": _Code,
         "heading_open": _Heading,
+        "table_open": _Table,
     }
 
     def __init__(self, source: str) -> None:
@@ -47,8 +57,7 @@ class _Markdown(markdown.Markdown):
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         """Without the blank lines that Rich puts around some blocks."""
-        drawn = [segment for piece in super().__rich_console__(console, options) for segment in console.render(piece)]
-        lines = list(Segment.split_lines(drawn))
+        lines = list(Segment.split_lines(cast(Iterable[Segment], super().__rich_console__(console, options))))
         filled = [index for index, line in enumerate(lines) if any(segment.text.strip() for segment in line)]
         for line in lines[filled[0] : filled[-1] + 1] if filled else ():
             yield from line

@@ -1,5 +1,6 @@
 """`Narrator`: events in; out come lines that stay, and a few that are redrawn."""
 
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +11,7 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from perdure import AgentEvent, MediaPart, Message, PendingCall, StopReason, ToolCallPart
+from perdure import AgentEvent, MediaPart, Message, PendingCall, StopReason, TextPart, ToolCallPart
 from perdure import events as e
 from perdure.cli.display import calls, figures
 from perdure.cli.display.paint import one_line, styled
@@ -23,6 +24,8 @@ _RUNNING_SHOWN = 6
 _OUTPUT_LINES = 5
 _PROMPT_LINES = 12
 _TAIL_CHARACTERS = 2_000
+_LONG_WAIT_SECONDS = 5
+_ATTACHED = re.compile(r'\n+<file name="([^\n]*)">\n.*?(?:\n</file>$|\Z)', re.DOTALL | re.MULTILINE)
 
 
 @dataclass
@@ -122,11 +125,14 @@ class Narrator:
                 self._take_work(data.event.data, depth + 1)
 
     def _retry(self, retry: e.ModelRetry) -> None:
+        """A short wait that has lost nothing leaves no trace, so that a server that is down costs one line."""
         self.prose.discard()
         again = "Starting the reply again" if self._streamed else "Trying again"
         when = f" in {figures.duration(retry.delay)}" if retry.delay >= 0.1 else ""
-        self.note(f"{retry.error.rstrip('.')}. {again}{when}.", "yellow")
-        self._streamed = 0
+        self.wait_for("Retrying")
+        if self._streamed or retry.delay >= _LONG_WAIT_SECONDS:
+            self.note(f"{retry.error.rstrip('.')}. {again}{when}.", "yellow")
+        self._streamed, self._thought = 0, retry.error
 
     def _replied(self, reply: e.ModelReplied) -> None:
         self._last_text = reply.message.text
@@ -161,7 +167,8 @@ class Narrator:
         self.wait_for("")
 
     def _prompt(self, message: Message) -> Text:
-        lines = message.text.strip().split("\n")
+        text = "\n\n".join(part.text for part in message.parts if isinstance(part, TextPart))
+        lines = (text if self._in_full else _ATTACHED.sub(r"\n[\1]", text)).strip().split("\n")
         if len(lines) > _PROMPT_LINES + 1 and not self._in_full:
             lines[_PROMPT_LINES:] = [f"… {len(lines) - _PROMPT_LINES:,} more lines"]
         lines += [f"[{part.filename or part.media_type}]" for part in message.parts if isinstance(part, MediaPart)]

@@ -17,9 +17,11 @@ class Prose(Protocol):
 
     def settle(self) -> None:
         """Called a few times a second: print what can no longer change."""
+        return
 
     def tail(self) -> RenderableType | None:
         """What has not been printed yet, for a place that is redrawn."""
+        return None
 
     def end(self, *, is_answer: bool) -> None: ...
 
