@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from perdure.cli import managing, running, streams
+from perdure.cli import managing, running, serve, streams
 from perdure.cli.options import Exit
 from perdure.types.errors import ConfigError, describe
 
@@ -25,6 +25,7 @@ app.command()(managing.export)
 app.command("import")(managing.import_)
 app.command()(managing.delete)
 app.command()(running.mcp)
+app.command()(serve.serve)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,0 +1,87 @@
+"""Sessions and runs as the REST routes show them."""
+
+import asyncio
+from contextlib import aclosing, suppress
+
+from msgspec.structs import asdict
+
+from perdure.events import to_json
+from perdure.journal.entries import RunEnded, RunPaused, RunStarted, ToolFinished, run_key
+from perdure.journal.report import Report
+from perdure.ports.store import SessionInfo, no_such_session
+from perdure.server import schemas
+from perdure.server.service import Service
+from perdure.server.work import AnySession
+from perdure.types.errors import NotFoundError
+from perdure.types.text import require_name
+
+
+async def summary_of(service: Service, info: SessionInfo) -> schemas.SessionSummary:
+    digest = await service.digests.of(info)
+    return schemas.SessionSummary(**asdict(info), title=digest.title, cost=digest.cost)
+
+
+async def session_of(service: Service, session: AnySession) -> schemas.Session:
+    summary = await summary_of(service, await _info(service, session))
+    queued = [
+        schemas.Queued(run=item.run_id if isinstance(item, RunStarted) else None, text=item.message.text)
+        for item in await service.work.queued(session.id)
+    ]
+    await session.refresh()
+    summary.status = session.status
+    return schemas.Session(**dict(summary), pending=_pending(session), queued=queued)
+
+
+async def run_of(service: Service, session: AnySession, run_id: str, wait: float = 0) -> schemas.Run:
+    """The run as it stands once it has ended or paused, or else after `wait` seconds."""
+    head = (await _info(service, session)).entries if wait else 0
+    run = await _read_run(service, session, run_id)
+    if not wait or run.status not in ("queued", "running"):
+        return run
+    with service.waiting(), suppress(TimeoutError):
+        async with asyncio.timeout(wait), aclosing(session.events(head, follow=True)) as events:
+            async for event in events:
+                if isinstance(event.data, RunEnded | RunPaused) and event.data.run_id == run_id:
+                    break
+    return run if service.is_stopping else await _read_run(service, session, run_id)
+
+
+async def _read_run(service: Service, session: AnySession, run_id: str) -> schemas.Run:
+    found = await service.store.find(session.id, run_key(require_name(run_id, "A run's id")))
+    if found is None:
+        raise NotFoundError(f"There is no run {run_id!r} in session {session.id!r}")
+    run = schemas.Run(id=run_id, session=session.id, status="queued")
+    if (first := found[0]) is None:
+        return run
+    report, is_last = Report(), True
+    async with aclosing(session.events(first - 1)) as events:
+        async for event in events:
+            if isinstance(event.data, RunStarted) and event.seq != first:
+                is_last = False
+                break
+            report.add(event.data)
+            if isinstance(event.data, ToolFinished):
+                run.tools.append(schemas.ToolResult(**to_json(event)["data"]))
+            if event.event_type in ("run_started", "run_resumed", "run_paused", "run_ended"):
+                run.status = event.data.status if isinstance(event.data, RunEnded) else "running"
+    output = report.output(None)
+    if run.status == "running":
+        run.pending = _pending(session) if is_last else []
+        run.status = "paused" if run.pending and session.status == "paused" else "running"
+    elif run.status == "failed":
+        run.error = output.content.value
+    else:
+        run.output = output.content.to_json()
+    if tokens := output.token_usage:
+        run.input_tokens, run.output_tokens = tokens.prompt_tokens, tokens.completion_tokens
+    return run
+
+
+async def _info(service: Service, session: AnySession) -> SessionInfo:
+    if (info := await service.store.info(session.id)) is None:
+        raise no_such_session(session.id)
+    return info
+
+
+def _pending(session: AnySession) -> list[schemas.PendingCall]:
+    return [schemas.PendingCall(**asdict(call)) for call in session.pending]

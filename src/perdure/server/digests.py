@@ -1,0 +1,47 @@
+"""A session's title and cost, which only its journal can tell. Each entry is read once."""
+
+from collections import OrderedDict
+
+from msgspec import Struct
+
+from perdure.engine.log import entries_of
+from perdure.journal.entries import RunStarted, usage_of
+from perdure.ports.store import SessionInfo, Store
+from perdure.types.pricing import cost_of
+
+_KEPT = 10_000
+_TITLE_LENGTH = 120
+
+
+class Digest(Struct, frozen=True):
+    entries: int = 0
+    title: str = ""  # the start of its first prompt
+    cost: float | None = 0.0
+
+
+class Digests:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._known: OrderedDict[tuple[str, int], Digest] = OrderedDict()
+
+    async def of(self, info: SessionInfo) -> Digest:
+        key = (info.id, info.created_ms)
+        digest = self._known.get(key) or Digest()
+        if digest.entries < info.entries and (digest.cost is not None or not digest.title):
+            digest = await self._read_on(info, digest)
+        self._known[key] = digest
+        self._known.move_to_end(key)
+        if len(self._known) > _KEPT:
+            self._known.popitem(last=False)
+        return digest
+
+    async def _read_on(self, info: SessionInfo, known: Digest) -> Digest:
+        title, cost = known.title, known.cost
+        async for _, entry in entries_of(self._store, info.id, known.entries + 1, info.entries):
+            if not title and type(entry) is RunStarted:
+                title = " ".join(entry.message.text.split(maxsplit=_TITLE_LENGTH))[:_TITLE_LENGTH]
+            if cost is not None and (usage := usage_of(entry)):
+                cost = None if (more := cost_of(usage)) is None else cost + more
+            if title and cost is None:  # nothing that follows can change either
+                break
+        return Digest(info.entries, title, cost)

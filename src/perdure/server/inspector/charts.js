@@ -1,0 +1,116 @@
+// The plot of context size, and the timeline of calls.
+
+import { h, reveal, svg } from "./dom.js";
+import { count, duration, exact } from "./format.js";
+
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [300, 168, 36, 8, 12, 22];
+const MOST_DOTS = 60;
+const FAR_ABOVE = 8; // a window this many times the largest request would flatten the lines, so it is left off scale
+
+export function contextPlot(turns, compactions) {
+  if (!turns.length) return h("p.hint", "Appears after the first reply.");
+  const peak = (pick) => turns.reduce((most, turn) => Math.max(most, pick(turn) ?? 0), 1);
+  const [used, room] = [peak((turn) => Math.max(turn.reported, turn.estimated)), peak((turn) => turn.window)];
+  const showsWindow = room > 1 && room < used * FAR_ABOVE;
+  const step = roundStep(Math.max(used, showsWindow ? room : 0, 4) / 4);
+  const top = Math.ceil((Math.max(used, showsWindow ? room : 0) * 1.02) / step) * step;
+  const x = (index) => LEFT + ((index + 0.5) / turns.length) * (WIDTH - LEFT - RIGHT);
+  const y = (tokens) => HEIGHT - BOTTOM - (tokens / top) * (HEIGHT - TOP - BOTTOM);
+  const line = (name) => turns.flatMap((turn, at) => (turn[name] ? `${x(at)},${y(turn[name])}` : [])).join(" ");
+  const level = (turn, at) => (turn.window ? `M${x(at - 0.5)},${y(turn.window)}H${x(at + 0.5)}` : "");
+
+  const grid = Array.from({ length: Math.round(top / step) + 1 }, (_, at) => [
+    svg("line.grid", { x1: LEFT, x2: WIDTH - RIGHT, y1: y(at * step), y2: y(at * step) }),
+    svg("text", { x: LEFT - 6, y: y(at * step) + 3.5, "text-anchor": "end" }, count(at * step)),
+  ]);
+  const every = Math.max(1, roundStep(turns.length / 8));
+  const numbers = turns.map((_, at) => (at + 1) % every === 0 && svg("text", { x: x(at), y: HEIGHT - 6, "text-anchor": "middle" }, at + 1));
+  const marks = compactions.map(({ afterTurn, label }) => {
+    const at = x(afterTurn - 0.5);
+    return svg("path.compaction", { d: `M${at},${HEIGHT - BOTTOM}V${TOP}l-3.5,-6h7l-3.5,6` }, svg("title", label));
+  });
+  const dot = (turn, at) => {
+    const told = `Turn ${at + 1}: ${turn.reported ? exact(turn.reported) : "nothing"} reported, ${exact(turn.estimated)} estimated`;
+    const kind = turn.reported ? "circle.reported" : "circle.estimated";
+    return svg(kind, { cx: x(at), cy: y(turn.reported ?? turn.estimated), r: 3 }, svg("title", told));
+  };
+
+  const last = turns.at(-1);
+  const now = last.reported ?? last.estimated;
+  const share = last.window ? ` of ${count(last.window)} tokens (${Math.round((100 * now) / last.window)}%)` : " tokens";
+  const key = (kind, label) => h("li", h(`i.${kind}`), label);
+  return [
+    h("p.headline", h("b", count(now)), share),
+    svg(
+      "svg.plot",
+      { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": `Context size in each turn, now ${exact(now)}${share}` },
+      grid,
+      numbers,
+      showsWindow && svg("path.window", { d: turns.map(level).join("") }),
+      marks,
+      svg("polyline.estimated", { points: line("estimated") }),
+      svg("polyline.reported", { points: line("reported") }),
+      turns.length <= MOST_DOTS && turns.map(dot),
+    ),
+    h(
+      "ul.legend",
+      key("reported", "Reported"),
+      key("estimated", "Estimated"),
+      room > 1 && key("window", showsWindow ? "Window" : "Window (off scale)"),
+      compactions.length > 0 && key("compaction", "Compaction"),
+    ),
+  ];
+}
+
+/** The least of 1, 2, 5, 10, 20… that is not below `value`. */
+function roundStep(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return [1, 2, 5, 10].find((factor) => factor * power >= value) * power;
+}
+
+/** Time in which nothing ran, such as a night's wait for approval, is left out. Rows keep their place and focus. */
+export class Timeline {
+  #rows = new Map();
+  #total = h("p.headline");
+  #list = h("ol.timeline", { onkeydown: (event) => this.#move(event) });
+  element = h("div", this.#total, this.#list);
+
+  draw(spans, isRunning) {
+    const endOf = (span) => span.end ?? (isRunning ? Math.max(span.start, Date.now()) : span.start);
+    const offsets = new Map();
+    let [worked, reached] = [0, -Infinity];
+    for (const span of spans.toSorted((one, other) => one.start - other.start)) {
+      reached = Math.max(reached, span.start);
+      offsets.set(span, worked - (reached - span.start));
+      worked += Math.max(0, endOf(span) - reached);
+      reached = Math.max(reached, endOf(span));
+    }
+    this.#total.className = spans.length ? "headline" : "hint";
+    this.#total.replaceChildren(...(spans.length ? [h("b", duration(worked)), " at work"] : ["No calls yet."]));
+    const percent = (ms) => `${((100 * ms) / (worked || 1)).toFixed(1)}%`;
+    for (const span of spans) {
+      const { bar, took } = this.#rows.get(span) ?? this.#addRow(span);
+      Object.assign(bar.style, { left: percent(offsets.get(span)), width: percent(endOf(span) - span.start) });
+      bar.dataset.state = span.outcome ?? span.kind;
+      const told = span.outcome === "unknown" ? "unknown" : span.end === null ? "…" : duration(span.end - span.start);
+      if (took.textContent !== told) took.textContent = told;
+    }
+  }
+
+  #addRow(span) {
+    const row = { bar: h("i"), took: h("span.took") };
+    const attributes = { onclick: () => reveal(span.element), tabindex: this.#rows.size ? -1 : 0, title: span.label };
+    this.#list.append(h("li", h(`button.${span.kind}`, attributes, h("span.label", span.label), h("span.track", row.bar), row.took)));
+    this.#rows.set(span, row);
+    return row;
+  }
+
+  /** One stop for Tab, and the arrows within it. */
+  #move(event) {
+    const item = event.target.closest("li");
+    const next = { ArrowDown: item.nextSibling, ArrowUp: item.previousSibling }[event.key];
+    if (!next) return;
+    event.preventDefault();
+    next.firstChild.focus();
+  }
+}

@@ -1,0 +1,116 @@
+"""The bodies of the REST routes, from which the OpenAPI description is made."""
+
+from typing import Annotated, Any, Literal
+from urllib.parse import unquote
+
+from fastapi import Header, Path
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from perdure.journal.entries import SessionStatus
+from perdure.types.input import AgentInput
+
+InPath = Annotated[str, Path(description="Percent-encoded, slashes included."), AfterValidator(lambda v: unquote(v))]
+IdempotencyKey = Annotated[
+    str | None,
+    Header(alias="Idempotency-Key", max_length=256, description="A repeat with the same key does nothing new."),
+]
+RunStatus = Literal["queued", "running", "paused", "finished", "interrupted", "failed"]
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)  # a misspelt field must not be taken for a missing one
+
+
+class NewSession(_Request):
+    agent: str | None = Field(default=None, description="May be left out if only one is served.")
+    metadata: dict[str, Any] = {}
+
+
+class Prompt(_Request):
+    input: str | list[str | dict[str, Any]] | dict[str, Any] = Field(
+        description="Text, a list of content parts such as OpenAI's, or a JSON object."
+    )
+
+    def to_input(self) -> AgentInput:
+        return AgentInput.multimodal(self.input) if isinstance(self.input, list) else AgentInput.of(self.input)
+
+
+class Approval(_Request):
+    arguments: dict[str, Any] | None = Field(default=None, description="In place of those that the model gave.")
+
+
+class Denial(_Request):
+    reason: str = Field(default="", description="The model is told.")
+
+
+class Fork(_Request):
+    turn: int | None = Field(
+        default=None, ge=0, description="How many of the model's replies to keep. By default, all."
+    )
+
+
+class SessionSummary(BaseModel):
+    id: str
+    agent: str
+    status: SessionStatus
+    title: str = Field(description="The start of its first prompt.")
+    metadata: dict[str, Any]
+    parent: str | None = Field(description="Of a sub-agent's or a step's session.")
+    entries: int = Field(description="The `seq` of its last stored event.")
+    total_tokens: int
+    cost: float | None = Field(description="Dollars, or null if some price is not known.")
+    created_ms: int
+    updated_ms: int
+
+
+class SessionPage(BaseModel):
+    sessions: list[SessionSummary]
+    next: str | None = Field(description="Give it as `after` for the next page.")
+
+
+class PendingCall(BaseModel):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    agent: str
+    reason: str
+    is_repeat: bool = Field(description="The same call has started before, with an unknown outcome.")
+
+
+class Queued(BaseModel):
+    run: str | None = Field(description="Null for steering.")
+    text: str
+
+
+class Session(SessionSummary):
+    pending: list[PendingCall]
+    queued: list[Queued]
+
+
+class ToolResult(BaseModel):
+    call_id: str
+    name: str
+    outcome: str
+    output: dict[str, Any] = Field(description="The API rendering of the tool's output model.")
+
+
+class Run(BaseModel):
+    id: str
+    session: str
+    status: RunStatus
+    output: Any = Field(default=None, description="The answer: text, or the JSON of the agent's output type.")
+    error: str | None = None
+    pending: list[PendingCall] = []
+    tools: list[ToolResult] = []
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Cause(BaseModel):
+    code: str
+    message: str
+    session: str | None
+
+
+class Error(BaseModel):
+    error: Cause

@@ -1,0 +1,86 @@
+"""What all requests share: the agents, their runtime, and the server's start and end."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from perdure.agent import Agent
+from perdure.runtime import Runtime
+from perdure.server.digests import Digests
+from perdure.server.errors import Refusal, over_limit, refusal_for, stopping
+from perdure.server.limits import ServerLimits
+from perdure.server.work import Work
+from perdure.types.errors import ConfigError, NotFoundError, SessionError, StoreError
+
+_LAST_WORDS = 1  # seconds that a stream has, once the runtime is closed, to deliver what it holds
+
+
+class Service:
+    def __init__(self, agents: Sequence[Agent[Any, Any]], runtime: Runtime, limits: ServerLimits) -> None:
+        self.agents: dict[str, Agent[Any, Any]] = {}
+        for agent in agents:
+            if not isinstance(agent, Agent):
+                raise ConfigError(f"A server takes Agent objects, not {type(agent).__name__}")
+            if self.agents.setdefault(agent.name, agent) is not agent:
+                raise ConfigError(f"Two agents are named {agent.name!r}; give each its own name=")
+        self.runtime, self.limits = runtime, limits
+        self.store = runtime._store
+        self.work = Work(self.agents, runtime, limits)
+        self.digests = Digests(self.store)
+        self.writers: set[asyncio.Task[None]] = set()  # of the open streams
+        self._waiting = 0
+        self._drain: asyncio.Task[None] | None = None
+
+    def agent(self, name: str | None) -> Agent[Any, Any]:
+        """The agent of this name, which may be left out where there is only one."""
+        if name is None and len(self.agents) == 1:
+            return next(iter(self.agents.values()))
+        if name is not None and name in self.agents:
+            return self.agents[name]
+        choice = f"Choose from: {', '.join(self.agents)}" if self.agents else "This server was started without any"
+        if name is None:
+            raise ConfigError(f"Name an agent. {choice}.")
+        raise NotFoundError(f"There is no agent {name[:80]!r}. {choice}.")
+
+    def require_room_to_wait(self) -> None:
+        if self._waiting >= self.limits.max_streams:
+            raise over_limit("max_streams", f"{self._waiting} clients are already waiting for events or results")
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Counts a request that stays open."""
+        self._waiting += 1
+        try:
+            yield
+        finally:
+            self._waiting -= 1
+
+    def explain(self, error: Exception) -> Refusal:
+        is_from_closing = self.is_stopping and type(error) in (SessionError, StoreError)
+        return stopping() if is_from_closing else refusal_for(error)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._drain is not None
+
+    def open(self) -> None:
+        self._drain = None
+        self.runtime.__enter__()
+        self.work.start()
+
+    def drain(self) -> asyncio.Task[None]:
+        """Take nothing new, let current steps finish, and end every stream."""
+        self._drain = self._drain or asyncio.create_task(self._close())
+        return self._drain
+
+    async def _close(self) -> None:
+        try:
+            await self.work.close()
+            if self.writers:
+                await asyncio.wait(self.writers, timeout=_LAST_WORDS)
+        finally:
+            for writer in self.writers:
+                writer.cancel()
