@@ -1,3 +1,6 @@
+import asyncio
+import sys
+
 import pytest
 
 from perdure import Agent, ContextConfig, Message, ModelError, RunError
@@ -62,3 +65,14 @@ def sending(writes, **how):
         return await exchange.send(writes(exchange) if callable(writes) else writes, **how)
 
     return step
+
+
+async def python(*arguments, cwd=None):
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, *arguments, cwd=cwd, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.PIPE
+    )
+    printed, complaints = await process.communicate()
+    # Dev mode also reports any step that is slow, as some are on a busy machine.
+    assert not [line for line in complaints.decode().splitlines() if not line.startswith("Executing <")]
+    assert process.returncode == 0
+    return printed.decode()

@@ -1,13 +1,11 @@
 """Connections are shared, and closed without a word."""
 
-import asyncio
 import os
-import sys
 
 import pytest
 
 from perdure import Agent
-from tests.models.common import SUMS, add, sending
+from tests.models.common import SUMS, add, python, sending
 from tests.support.strict import PROTOCOLS, Say, error
 
 PRELUDE = """
@@ -33,17 +31,6 @@ PROGRAMS = {  # and how many connections each needs
     "run_sync": ("agent.run_sync('Hi'); agent.run_sync('Hi'); asyncio.run(in_a_notebook())", 1),
     "Runtime": ("asyncio.run(in_runtime())", 1),
 }
-
-
-async def python(*arguments, cwd=None):
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, *arguments, cwd=cwd, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.PIPE
-    )
-    printed, complaints = await process.communicate()
-    # Dev mode also reports any step that is slow, as some are on a busy machine.
-    assert not [line for line in complaints.decode().splitlines() if not line.startswith("Executing <")]
-    assert process.returncode == 0
-    return printed.decode()
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

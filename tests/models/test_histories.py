@@ -6,10 +6,10 @@ from itertools import pairwise, permutations
 import pytest
 from msgspec.structs import replace
 
-from perdure import Agent, AgentContext, AgentInput, Hooks, Message, Runtime, tool
-from perdure.models import Fallback
+from perdure import Agent, AgentContext, AgentInput, Hooks, Message, RunError, Runtime, tool
+from perdure.models import Fallback, ModelRequest, ToolSpec
 from perdure.outputs import MediaOutputModel
-from tests.models.common import PNG, SUMS, add, calls_run
+from tests.models.common import PNG, SUMS, add, calls_run, reply_of
 from tests.support.strict import HISTORY, PROTOCOLS, Say, error
 from tests.support.strict_rules import RULES, UNSIGNED, without_cache_marks
 from tests.support.strict_types import Refused, check_types
@@ -173,6 +173,23 @@ async def test_what_a_provider_will_not_take_back_is_left_out(server, protocol, 
     server.script(ROUGH_CALLS, error(400, complaint), SUMS)
     assert (await agent_on(server.model(protocol)).run("Go.")).to_text() == "Done."
     assert [gone in json.dumps(exchange.body) for exchange in server.exchanges[1:]] == [True, False, False]
+
+
+async def test_nothing_stays_left_out_if_that_did_not_help(server):
+    complaint = "The model is not allowed image input today"
+    server.script(ROUGH_CALLS, error(400, complaint), error(400, complaint))
+    async with Runtime() as runtime:
+        session = await runtime.session(agent_on(server.model("gemini")))
+        with pytest.raises(RunError, match=complaint):
+            await ask(session, "Go.")
+        await (await session.resume()).output()
+    assert server.last.body == server.exchanges[1].body
+
+
+async def test_a_lone_surrogate_anywhere_in_a_request(server, protocol):
+    request = ModelRequest([Message.user("Hi \udc80.")], "Be \udc80.", [ToolSpec("add", "Adds \udc80.", {})])
+    await reply_of(server.model(protocol), request)
+    assert json.dumps(server.last.body).count("\\ufffd") == 3
 
 
 async def test_the_fakes_are_strict(server, protocol):

@@ -3,25 +3,27 @@
 import asyncio
 import time
 
+import pytest
+
 from perdure import Agent
 from tests.support.strict import Say, error
 
 
 class RateLimit:
-    """A provider that takes so many requests in each window, and says when the next window opens."""
+    """A provider that takes so many requests and then none for a while, however slowly they come."""
 
     def __init__(self, allowed, seconds, says_when=True):
         self.allowed, self.seconds, self.says_when = allowed, seconds, says_when
-        self.opened = self.taken = self.refused = 0
+        self.reopens = self.taken = self.refused = 0
 
     async def __call__(self, exchange):
-        if (now := time.monotonic()) >= self.opened + self.seconds:
-            self.opened, self.taken = now, 0
-        if self.taken < self.allowed:
+        if self.taken == self.allowed:
+            self.reopens, self.taken = time.monotonic() + self.seconds, 0
+        if (left := self.reopens - time.monotonic()) <= 0:
             self.taken += 1
             return Say("Done.")
         self.refused += 1
-        wait = {"Retry-After": f"{self.opened + self.seconds - now:.3f}"}
+        wait = {"Retry-After": f"{left + 0.001:.3f}"}
         return error(429, "Rate limit reached for requests", wait if self.says_when else {})
 
 
@@ -31,16 +33,17 @@ async def batch(model, size):
     assert [output.to_text() for output in outputs] == ["Done."] * size
 
 
+@pytest.mark.timeout(400)
 async def test_5000_runs_finish_under_a_rate_limit_with_few_refusals(server):
     server.is_strict = False
-    server.otherwise = limit = RateLimit(250, 0.4)
+    server.otherwise = limit = RateLimit(250, 0.1)
     await batch(server.model("chat", max_concurrency=50), 5000)
-    assert limit.refused < 1250
+    assert 19 <= limit.refused <= 19 * 50  # each time it closes, only those already on their way
 
 
 async def test_a_batch_finishes_with_no_limit_set_and_no_wait_named(server):
     server.is_strict = False
-    server.otherwise = limit = RateLimit(30, 0.2, says_when=False)
+    server.otherwise = limit = RateLimit(100, 0.2, says_when=False)
     await batch(server.model("chat"), 300)
     assert 0 < limit.refused < 600
 

@@ -8,7 +8,7 @@ import json
 import pytest
 from aiohttp import web
 
-from perdure import Agent, Message, Runtime, StopReason
+from perdure import Agent, Message, Runtime
 from perdure.models import ModelRequest, hosted, reader, sse
 from tests.models.common import ANSWER, SUMS, add, calls_run, error_of, failure_of, reply_of, sending, text_shown
 from tests.support.strict import Say, error, frame
@@ -187,7 +187,7 @@ async def test_a_runaway_reply_stops_at_a_limit(server, protocol):
 
 async def test_the_output_limit(server, protocol):
     server.script(Say("It was a", ending="length"))
-    assert (await reply_of(server.model(protocol))).stop_reason is StopReason.LENGTH
+    assert (await Agent(server.model(protocol)).run("Hi")).metadata["perdure.truncated"]
     server.script(Say(calls=[("add", {"a": 7, "b": 1})], ending="length"))
     assert calls_run(await Agent(server.model(protocol), tools=[add]).run("Add.")) == []
     assert "limit" in json.dumps(server.last.history)
@@ -195,7 +195,7 @@ async def test_the_output_limit(server, protocol):
 
 async def test_a_filtered_reply_fails_at_once(server, protocol):
     server.script(Say("Well", ending="filter"))
-    assert "refused" in str(await failure_of(server.model(protocol)))
+    assert (await failure_of(server.model(protocol))).__cause__.kind == "refusal"
     assert len(server.exchanges) == 1
 
 

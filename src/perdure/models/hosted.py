@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import re
 from abc import abstractmethod
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Unpack
 from urllib.parse import urlsplit
 
+from perdure.models.deadline import Deadline
 from perdure.models.failures import classify
 from perdure.models.media import is_among, is_text, label
 from perdure.models.options import Options, address_of, check_options, from_environment
@@ -27,9 +28,7 @@ from perdure.types.messages import MediaPart
 from perdure.types.text import clean
 
 if TYPE_CHECKING:
-    from aiohttp import ClientResponse, StreamReader
-
-    from perdure.models.connections import Endpoint
+    from perdure.models.endpoint import Endpoint, Response
 
 MAX_REPLY_BYTES = 128 << 20
 _MAX_ERROR_BYTES = 64 << 10
@@ -82,23 +81,23 @@ class HostedModel(Model):
         return is_among(media, self.service.media_urls if media.url else self.service.media)
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        from perdure.models.connections import NETWORK_ERRORS
-
         throttle = self.throttle
         for attempt in range(1, _MAX_REQUEUES + 2):
             accepted = throttle.accepted
             began = await throttle.enter()
-            response = deadline = None
+            response, deadline = None, Deadline(began + self._first_event_timeout, self._idle_timeout)
+            size, progress, is_accepted = 0, 0, False
             try:
                 try:
                     body, reader = self._write(request)
-                    response = await self._post(body, began)
+                    response = await self._endpoint.post(body, deadline)
+                    if response.status >= 300:
+                        raise await _refusal(response, deadline)
+                    is_accepted = True
                 finally:
-                    throttle.answered(response is not None)
+                    throttle.answered(is_accepted)
                 # The one loop that runs for every delta, which is why it is not a generator of its own.
                 content, framer, deltas = response.content, Framer(), reader.deltas
-                deadline = _Deadline(content, began + self._first_event_timeout, self._idle_timeout)
-                size = progress = 0
                 try:
                     while chunk := await content.readany():
                         if (size := size + len(chunk)) > MAX_REPLY_BYTES:
@@ -114,21 +113,20 @@ class HostedModel(Model):
                                 deadline.at = monotonic() + self._idle_timeout
                             elif not content.is_eof():
                                 deadline.shorten(_AFTER_CLOSE if reader.closed else _AFTER_STOP)
-                except NETWORK_ERRORS:
+                except _network_errors():
                     if reader.stop is None:
                         raise
                 _read_the_rest(reader, framer, response)
                 reply = reader.reply()
             except ModelError as error:
                 failure = error
-            except NETWORK_ERRORS as error:
+            except _network_errors() as error:
                 silent = type(error) is TimeoutError
-                failure = self._silence(bool(deadline and progress)) if silent else self._endpoint.failure(error)
+                failure = self._silence(bool(progress)) if silent else self._endpoint.failure(error)
             else:
                 break
             finally:
-                if deadline:
-                    deadline.cancel()
+                deadline.cancel()
                 if response is not None:
                     response.release()
                 throttle.leave()
@@ -137,10 +135,12 @@ class HostedModel(Model):
             if failure.kind == "rate_limit":
                 throttle.rate_limited(began, failure.retry_after)
                 # While the provider takes other requests, this one has not failed: it has to wait its turn.
-                again = throttle.accepted > accepted + (response is not None)
+                again = throttle.accepted > accepted + is_accepted
             else:
                 again = failure.kind == "request" and self._send_less(request, str(failure))
             if not again or attempt > _MAX_REQUEUES:
+                if failure.kind == "request":
+                    request.memo.pop(self, None)  # whatever was left out, it was not the cause
                 raise failure
             yield ModelRetry(str(failure), attempt, throttle.cool_down)
 
@@ -171,28 +171,9 @@ class HostedModel(Model):
                     return True
         return False
 
-    async def _post(self, body: bytes, began: float) -> ClientResponse:
-        """The response, once it is known to be a success."""
-        async with asyncio.timeout(min(began + self._first_event_timeout - monotonic(), 1e9)):
-            response = await self._endpoint.post(body)
-        if response.status < 300:
-            return response
-        from perdure.models.connections import NETWORK_ERRORS
-
-        said = b""
-        try:
-            async with asyncio.timeout(min(self._idle_timeout, _AFTER_STOP)):
-                while len(said) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
-                    said += chunk
-        except NETWORK_ERRORS:
-            pass  # the status says enough
-        finally:
-            response.release()
-        raise classify(said or response.reason, response.status, response.headers)
-
     @cached_property
     def _endpoint(self) -> Endpoint:
-        from perdure.models.connections import Endpoint  # aiohttp takes longer to import than all of perdure
+        from perdure.models.endpoint import Endpoint  # aiohttp takes longer to import than all of perdure
 
         service, address = self.service, self._address
         if not address.netloc:
@@ -208,7 +189,7 @@ class HostedModel(Model):
         path, _, query = path.partition("?")
         url = address._replace(path=address.path + path, query="&".join(filter(None, (address.query, query))))
         try:
-            return Endpoint(url.geturl(), headers | self._headers)
+            return Endpoint(url.geturl(), headers | self._headers, self._first_event_timeout)
         except ValueError:
             raise ModelError("base_url is not a valid address.") from None
 
@@ -238,39 +219,27 @@ class HostedModel(Model):
         )
 
 
-class _Deadline:
-    """Fails a read at the time `at`. Putting that off costs an assignment: the timer catches up when it fires."""
+def _network_errors() -> tuple[type[Exception], ...]:
+    from perdure.models.endpoint import NETWORK_ERRORS
 
-    def __init__(self, content: StreamReader, at: float, idle: float) -> None:
-        self.at = at
-        self._content = content
-        self._idle = min(idle, 3600)
-        self._timer: asyncio.TimerHandle | None = None
-        if not content.is_eof():
-            self._check()
-
-    def shorten(self, seconds: float) -> None:
-        self.at = monotonic() + min(seconds, self._idle)
-        self.cancel()
-        self._check()
-
-    def cancel(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    def _check(self) -> None:
-        if (left := self.at - monotonic()) > 0:
-            self._timer = asyncio.get_running_loop().call_later(min(left, self._idle), self._check)
-        else:
-            self._content.set_exception(TimeoutError())
+    return NETWORK_ERRORS
 
 
-def _read_the_rest(reader: Reader, framer: Framer, response: ClientResponse) -> None:
+async def _refusal(response: Response, deadline: Deadline) -> ModelError:
+    said = b""
+    deadline.shorten(_AFTER_STOP)
+    with suppress(*_network_errors()):  # the status says enough
+        while len(said) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
+            said += chunk
+    return classify(said or response.reason, response.status, response.headers)
+
+
+def _read_the_rest(reader: Reader, framer: Framer, response: Response) -> None:
     was_whole = reader.stop is not None
     try:
         reader.feed(framer.close())
     except ModelError as error:
         if not (was_whole and error.kind == "protocol"):  # cut off in the usage, which a reply can do without
             raise
-    if not reader.progress and response.content_type == "text/html":
+    if not reader.progress and response.headers.get("content-type", "").lower().startswith("text/html"):
         raise ModelError("the server answered with a web page. Check base_url.", "protocol")

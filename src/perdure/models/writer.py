@@ -27,7 +27,7 @@ _TOOL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,63}")  # what every protocol 
 
 # What a request can do without, and the signs that a provider refuses it, as it would in every later request too.
 REFUSALS = {
-    "native": r"signature|encrypted.content|thinking.{0,30}block|'reasoning'|reasoning_(content|details)",
+    "native": r"signature|encrypted.content|thinking.{0,30}block|'reasoning'|reasoning_(content|details)|srvtoolu_",
     "schema": r"response_format|(config|text)\.format|json_?schema|grammar|schemas? .{0,12}too (complex|many)",
     "usage": r"stream_options|include_usage",
     "media": r"image|audio|\bpdf\b|\bfile\b|file_(data|url)|media.type|mime|multi-?modal|vision|(fetch|download).*url",
@@ -62,8 +62,12 @@ class Writer(ABC, Generic[M]):
         if "schema" in distrust:
             request = with_schema_in_words(request)
         self.instructions = request.instructions
-        self.fields: Json = clean_json(merge(self.settings(request), model.extra_body))
-        self.opening = self.open_with(self.fields)
+        self.fields = merge(self.settings(request), model.extra_body)
+        try:
+            self.opening = self.open_with(self.fields)
+        except UnicodeEncodeError:  # too rare to walk through every tool's schema for
+            self.fields = clean_json(self.fields)
+            self.opening = self.open_with(self.fields)
 
     @abstractmethod
     def settings(self, request: ModelRequest) -> Json:
