@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from perdure.cli import managing, running, serve, streams
+from perdure.cli import managing, running, serve, streams, worker
 from perdure.cli.options import Exit
 from perdure.types.errors import ConfigError, describe
 
@@ -26,6 +26,7 @@ app.command("import")(managing.import_)
 app.command()(managing.delete)
 app.command()(running.mcp)
 app.command()(serve.serve)
+app.command()(worker.worker)
 
 
 @app.callback(invoke_without_command=True)

@@ -17,7 +17,7 @@ from perdure.cluster.scheduler import Scheduler
 from perdure.cluster.settings import ClusterError, Temporal, shared
 from perdure.cluster.slice import agent_needed
 from perdure.engine import requests
-from perdure.engine.approvals import _decision
+from perdure.engine.approvals import decision_of
 from perdure.engine.definition import Binding
 from perdure.engine.driver import Driver
 from perdure.engine.host import Host
@@ -143,7 +143,7 @@ class _Follower(Driver):
         else:
             if not self.host.is_closing:
                 search = self._dispatcher.search_for_worker(agent)
-                search.add_done_callback(lambda done: done.cancelled() or give_up(done.result()))
+                search.add_done_callback(lambda done: None if done.cancelled() else give_up(done.result()))
 
     @override
     async def _try_to_serve(self) -> bool:
@@ -197,7 +197,7 @@ class _Follower(Driver):
         try:
             while calls := self._unasked():
                 self._asked.add(calls[0].id)
-                if decision := _decision(calls[0], await call_user(ticket.binding.approve, calls[0])):
+                if decision := decision_of(calls[0], await call_user(ticket.binding.approve, calls[0])):
                     await requests.post(self, e.decision_key(calls[0].id), decision)
                     self._handed_over.discard(ticket)
         except Exception as error:

@@ -5,12 +5,23 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from perdure.ports.store import Store
 from perdure.stores.postgres.store import PostgresStore
 from perdure.types.errors import AgentError, ConfigError
 from perdure.types.settings import require_number
 from perdure.types.text import require_name
+
+_VARIABLES = {
+    "namespace": "TEMPORAL_NAMESPACE",
+    "task_queue": "TEMPORAL_TASK_QUEUE",
+    "tls_ca": "TEMPORAL_TLS_SERVER_CA_CERT_PATH",
+    "tls_cert": "TEMPORAL_TLS_CLIENT_CERT_PATH",
+    "tls_key": "TEMPORAL_TLS_CLIENT_KEY_PATH",
+    "tls_server_name": "TEMPORAL_TLS_SERVER_NAME",
+    "api_key": "TEMPORAL_API_KEY",
+}
 
 
 class ClusterError(AgentError):
@@ -53,7 +64,11 @@ class Temporal:
 
     @staticmethod
     def _of(given: str | Temporal) -> Temporal:
-        return given if isinstance(given, Temporal) else Temporal(given)
+        """A bare address takes its other settings from the environment."""
+        if isinstance(given, Temporal):
+            return given
+        found: dict[str, Any] = {name: value for name, key in _VARIABLES.items() if (value := os.environ.get(key))}
+        return Temporal(given, tls=os.environ.get("TEMPORAL_TLS", "").lower() in ("1", "true"), **found)
 
 
 def shared(store: Store) -> PostgresStore:

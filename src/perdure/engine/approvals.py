@@ -31,7 +31,7 @@ async def ask_approver(execution: Execution, pending: list[PendingCall]) -> bool
         execution.clock.stop()
         execution.live.move_to(AgentState.PAUSED)
         try:
-            decision = _decision(call, await call_user(execution.approve, call))
+            decision = decision_of(call, await call_user(execution.approve, call))
         finally:
             execution.live.move_to(AgentState.EXECUTING)
         if decision is not None:
@@ -44,7 +44,7 @@ async def ask_approver(execution: Execution, pending: list[PendingCall]) -> bool
     return False
 
 
-def _decision(call: PendingCall, verdict: object) -> ApprovalDecided | None:
+def decision_of(call: PendingCall, verdict: object) -> ApprovalDecided | None:
     match verdict:
         case True | Allow():
             return ApprovalDecided(call.id, True, _BY)

@@ -43,7 +43,7 @@ class _Refresher:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._is_stale = self._is_reading = False
-        self.stop = driver.host.store.watch(driver.id, self.notify)
+        self.stop = driver.watch(self.notify)
 
     def notify(self, _change: object = None) -> None:
         self._is_stale = True
