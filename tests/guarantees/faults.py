@@ -1,21 +1,32 @@
-"""A real store with a fault at a chosen write."""
+"""A real store with a fault at a chosen moment."""
 
 from perdure import StoreError
 
 WRITES = ("create", "post", "append")
-LAST_RITES = ("release", "watch")  # a dead process's leases end too; the tests that kill show how
+READS = ("info", "read", "tail", "find", "acquire")
+_LAST_RITES = ("release", "watch")  # a dead process's leases end too; the tests that kill show how
 
 
 class Faulty:
-    """After `fail_at(n)` the nth write from now fails. If it is `fatal`, so does all that follows, as in a crash."""
-
     def __init__(self, store):
         self._store = store
-        self._countdown = None
+        self._among = ()
         self.has_failed = self.is_dead = False
 
-    def fail_at(self, write, *, is_written, is_fatal):
-        self._countdown, self._is_written, self._is_fatal = write, is_written, is_fatal
+    def at(self, number, fault, among=WRITES):
+        """Await `fault(operation)` in place of the operation with this number, counting from now."""
+        self._countdown, self._fault, self._among = number, fault, among
+
+    def fail_at(self, number, *, is_written, is_fatal, among=WRITES):
+        """If it `is_fatal`, all that follows fails too, as in a crash."""
+
+        async def fail(operation):
+            self.is_dead = is_fatal
+            if is_written:
+                await operation()
+            raise StoreError("The operation failed")
+
+        self.at(number, fail, among)
 
     async def close(self):
         """The real store is left open, since connecting again for each crash would be slow."""
@@ -26,13 +37,11 @@ class Faulty:
         async def faulty(*arguments):
             if self.is_dead:
                 raise StoreError("The process is dead")
-            if name in WRITES and self._countdown is not None:
+            if name in self._among:
                 self._countdown -= 1
                 if self._countdown == 0:
-                    self.has_failed, self.is_dead = True, self._is_fatal
-                    if self._is_written:
-                        await method(*arguments)
-                    raise StoreError("The write failed")
+                    self.has_failed = True
+                    return await self._fault(lambda: method(*arguments))
             return await method(*arguments)
 
-        return method if name in LAST_RITES else faulty
+        return method if name in _LAST_RITES else faulty

@@ -75,6 +75,8 @@ class _Flight:
         try:
             value = await cleared.tool.run(self._ctx, cleared.arguments.value)
         except (Exception, SystemExit) as error:
+            if self.task.cancelling() and self._ctx.is_interrupted():  # it was cut off, whatever it calls that
+                raise asyncio.CancelledError from error
             return error_of(cleared.call, error)
         return value if isinstance(cleared.tool, Delegate) else result_of(cleared.call, value)
 

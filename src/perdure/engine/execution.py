@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from perdure.context import AgentContext
 from perdure.context.signal import Signal
 from perdure.engine import inbox, tracing
-from perdure.engine.budget import Clock, find_sub_agents
+from perdure.engine.budget import Clock, budgets_of, find_sub_agents
 from perdure.engine.closing import abandon_run
 from perdure.engine.compaction import compact
 from perdure.engine.definition import Binding
@@ -23,7 +23,7 @@ from perdure.engine.values import stage_values
 from perdure.journal.entries import Cause, InstructionsChanged, RunEnded
 from perdure.journal.transcript import RunState
 from perdure.tools.threads import call_user
-from perdure.types.errors import AgentError, ConfigError, LimitError, describe
+from perdure.types.errors import AgentError, ConfigError, LimitError, SessionError, StoreError, describe
 from perdure.types.text import clean
 
 if TYPE_CHECKING:
@@ -50,8 +50,9 @@ class Execution:
             _signal=Signal(base._signal if run_id else None),  # stays set, for a thread that is left behind
         )
         self.cause: Cause | None = None  # of an interrupt
+        self.budgets: list[Execution] = budgets_of(self)
         self.clock = Clock(self)
-        self.tracer = tracing.OFF
+        self.tracer: tracing.Tracer = tracing.OFF
         self.is_stopping = False
         self.limit_reached: LimitError | None = None
         self._task: asyncio.Task[Any] | None = None  # set while it may be cancelled
@@ -100,7 +101,9 @@ class Execution:
             task.uncancel()
             ending = self._failure(self.limit_reached) if self.limit_reached else None
         except Exception as error:
-            if log.is_broken:
+            if log.is_broken or self._only_suspends(error):
+                if not log.is_broken:
+                    await log.flush()
                 signal.set_alone()
                 raise
             ending = self._failure(error)
@@ -141,6 +144,10 @@ class Execution:
                 raise ConfigError(f"The instructions function must return a string, not {type(text).__name__}")
             if (text := clean(text)) != self.state.instructions:
                 self.log.stage(InstructionsChanged(text))
+
+    def _only_suspends(self, error: Exception) -> bool:
+        """The store's trouble, or the runtime's closing, is not the run's failure: the next owner carries it on."""
+        return isinstance(error, StoreError) or (isinstance(error, SessionError) and self.driver.host.is_closing)
 
     def _failure(self, error: Exception) -> RunEnded:
         tracing.log_failure(self.driver.id, self.run_id, error)

@@ -1,0 +1,31 @@
+"""A short version of scripts/kill-test, and a check that its audit can fail."""
+
+import pytest
+
+from perdure import Runtime
+from tests.guarantees.kills import kill_and_audit
+from tests.guarantees.shop import Ledger, audit, do_job, shop_agent, stubborn_model
+
+
+async def test_random_kills_lose_nothing_and_repeat_nothing(sqlite_url, tmp_path):
+    seen = await kill_and_audit(sqlite_url, tmp_path, kills=25, seed=1)
+    assert seen["jobs"] > 1
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        (("ran", "refund", "call_2"), "refund ran 2 times"),
+        (("ran", "look_up", "call_2"), "no record of its start"),
+        (("saw", "order", 3, "other"), "delivered, and then lost"),
+        (("saw", "order", 999, "other"), "delivered, and then lost"),
+        (("decided", "call_2"), "decision in order was lost"),
+    ],
+)
+async def test_the_audit_notices_a_broken_guarantee(serve, tmp_path, line, complaint):
+    async with Runtime() as runtime:
+        await do_job(runtime, shop_agent(serve(stubborn_model).model()), "order", ledger := Ledger(tmp_path / "ledger"))
+        await audit(runtime, "order", ledger)
+        ledger.add(*line)
+        with pytest.raises(AssertionError, match=complaint):
+            await audit(runtime, "order", ledger)
