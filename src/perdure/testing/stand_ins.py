@@ -1,0 +1,131 @@
+"""A model and tools that give what was recorded, and an agent that is otherwise itself."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from dataclasses import replace as changed
+from typing import Any
+
+from msgspec.structs import replace
+
+from perdure.agent import Agent
+from perdure.context import AgentContext
+from perdure.engine import requests
+from perdure.engine.driver import Driver
+from perdure.engine.execution import Execution, current
+from perdure.journal import entries as e
+from perdure.journal.cuts import PAGING_TOOL
+from perdure.journal.transcript import ANSWER_TOOL
+from perdure.ports.model import Model, ModelEvent, ModelReply, ModelRequest
+from perdure.testing.recording import Call, Input, RecordedRun, Turn
+from perdure.tools.base import Arguments, Delegate, Tool
+from perdure.types.errors import ModelError
+from perdure.types.messages import ToolCallPart
+from perdure.types.settings import Compaction
+
+
+class RecordedModel(Model):
+    provider, name = "replay", "recording"
+    context_window = 2**40  # a compaction would need a summary that was never recorded
+
+    def __init__(self) -> None:
+        self._run: RecordedRun | None = None
+        self._turns: deque[Turn] = deque()
+        self._calls: dict[str, Call] = {}
+
+    def play(self, run: RecordedRun) -> None:
+        self._run, self._turns = run, deque(run.turns)
+
+    def recorded(self, driver: Driver, call_id: str) -> Call:
+        return self._calls[driver.log.state.calls[call_id].part.provider_id]
+
+    async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
+        if not self._turns:
+            await self._stop_as_recorded()
+        turn = self._turns.popleft()
+        self._calls = {call.part.id: call for call in turn.calls}
+        await post_inputs(_execution().driver, turn.inputs)
+        message = turn.reply.message  # the engine mints new ids, and leaves the recorded ones in `provider_id`
+        parts = [replace(part, provider_id=part.id) if type(part) is ToolCallPart else part for part in message.parts]
+        yield ModelReply(replace(message, parts=tuple(parts)), turn.reply.stop_reason, turn.reply.usage)
+
+    async def _stop_as_recorded(self) -> None:
+        if self._run is None or not self._run.was_cut_short:
+            raise ModelError("the model was asked again, and the recording has no further reply")
+        if self._run.ending and self._run.ending.error is not None:
+            raise ModelError(self._run.ending.error)
+        _execution().interrupt()
+        await asyncio.Event().wait()
+
+
+class StandIn(Delegate):
+    """Checks a call as the real tool would, but never runs it. It is a delegate so as to give a whole stored result."""
+
+    def __init__(self, name: str, real: Tool | None, model: RecordedModel) -> None:
+        self.name, self.real, self._model = name, real, model
+        self.description, self.repeatable = (real.description, real.repeatable) if real else ("", True)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.real.parameters if self.real else {"type": "object"}
+
+    def validate(self, arguments: dict[str, Any]) -> Arguments:
+        return self.real.validate(arguments) if self.real else super().validate(arguments)
+
+    async def needs_approval(self, ctx: AgentContext[Any], arguments: Any) -> bool:
+        if self.real:
+            return await self.real.needs_approval(ctx, arguments)
+        driver = _execution().driver
+        calls = [self._model.recorded(driver, call_id) for call_id in driver.log.state.calls]
+        return any(call.held and (call.held.name, call.held.arguments) == (self.name, arguments) for call in calls)
+
+    async def run(self, ctx: AgentContext[Any], arguments: Any) -> e.ToolFinished:
+        call = self._model.recorded(_execution().driver, ctx.idempotency_key)
+        set_values(ctx, call.values)
+        result = call.result or e.ToolFinished("", self.name, "No result was recorded.", "error")
+        if call.start and call.decision and call.decision.arguments is not None:  # the engine will say so again
+            result = replace(result, content=result.content.split("\n", 1)[-1])
+        return replace(result, call_id=ctx.idempotency_key)
+
+
+def stand_ins_for(agent: Agent[Any, Any], runs: Sequence[RecordedRun], model: RecordedModel) -> list[StandIn]:
+    """A toolset cannot be listed without connecting to it, so the recording names its tools, and an edit's too."""
+    tools: dict[str, Tool | None] = {tool.name: tool for tool in agent.tools if isinstance(tool, Tool)}
+    turns = [turn for run in runs for turn in run.turns]
+    inputs = [one for run in runs for one in run.inputs] + [one for turn in turns for one in turn.inputs]
+    names = [name for one in inputs if isinstance(one, e.Edited) for name in one.tools or ()]
+    if len(tools) < len(agent.tools):
+        names += [call.part.name for turn in turns for call in turn.calls]
+    tools |= {name: None for name in names if name not in (*tools, ANSWER_TOOL, PAGING_TOOL)}
+    return [StandIn(name, real, model) for name, real in tools.items()]
+
+
+def offline(agent: Agent[Any, Any], model: RecordedModel, tools: Sequence[StandIn]) -> Agent[Any, Any]:
+    hooks = changed(agent.hooks, after_tool=None)  # a recorded result has been through it
+    return agent.replace(model, tools=tools, hooks=hooks, compaction=Compaction())
+
+
+async def post_inputs(driver: Driver, inputs: Iterable[Input]) -> None:
+    for one in inputs:
+        if isinstance(one, e.Edited):
+            through = None if one.replaces_through is None else driver.log.state.head
+            one = replace(one, model=None, replaces_through=through)
+        await requests.post(driver, f"replay:{requests.new_id()}", one)
+        driver.log.inbox_has_changed = True
+
+
+def set_values(ctx: AgentContext[Any], changes: Iterable[e.ValuesChanged]) -> None:
+    for change in changes:
+        for key in change.removed:
+            ctx.remove(key)
+        for key, value in change.values.items():
+            ctx.set(key, copy.deepcopy(value))
+
+
+def _execution() -> Execution:
+    execution = current.get()
+    assert execution is not None
+    return execution
