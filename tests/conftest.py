@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 
 PROVIDER_PREFIXES = (
     "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "AZURE_OPENAI_", "OPENROUTER_", "GROQ_", "DEEPSEEK_", "MISTRAL_",
-    "OLLAMA_", "VLLM_", "LLAMA_",
+    "OLLAMA_", "VLLM_", "LLAMA_", "TEMPORAL_",
 )  # fmt: skip
 SETTINGS = ("PERDURE_MODEL", "PERDURE_STORE", "PERDURE_TOKEN", "DISPLAY_MODE")
 

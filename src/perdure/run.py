@@ -63,9 +63,8 @@ class Run(Generic[Output]):
             for event in opening:
                 yield event
         feed.buffer = None
-        while events := await feed.take_all():
-            for event in events:
-                yield event
+        while feed._events or await feed._arrival():  # with one reader, this spares a coroutine for each event
+            yield feed._events.popleft()
         if ticket.ending is None or (type(ticket.ending) is RunEnded and ticket.ending.status == "failed"):
             await self.output()
 

@@ -6,7 +6,7 @@ import asyncio
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -88,13 +88,6 @@ class Subscription:
                 continue
         raise StopAsyncIteration
 
-    async def take_all(self) -> Iterable[AgentEvent]:
-        """What is buffered, once there is any; nothing when closed and drained. Cheaper than one event at a time."""
-        await self._arrival()
-        with self._bus.lock:
-            events, self._events = self._events, deque()
-        return events
-
     async def _arrival(self) -> bool:
         while not self._events:
             with self._bus.lock:
@@ -102,7 +95,8 @@ class Subscription:
                     break
                 if self._closed:
                     return False
-                self._waiters = [waiter for waiter in self._waiters if not waiter.done()]
+                if self._waiters:
+                    self._waiters = [waiter for waiter in self._waiters if not waiter.done()]
                 self._waiters.append(waiter := asyncio.get_running_loop().create_future())
             self._bus.awaited.add(waiter)
             try:

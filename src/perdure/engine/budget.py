@@ -28,6 +28,13 @@ def lineage(execution: Execution | None) -> Iterator[Execution]:
         execution = execution.parent
 
 
+def budgets_of(execution: Execution) -> list[Execution]:
+    """Those of its lineage that limit what they and their sub-agents spend."""
+    limits, inherited = execution.agent.limits, execution.parent.budgets if execution.parent else []
+    has_own = (limits.max_tokens, limits.max_tool_calls, limits.max_cost) != (None, None, None)
+    return [execution, *inherited] if has_own else inherited
+
+
 async def find_sub_agents(driver: Driver) -> None:
     """Open those that an earlier execution left unfinished, since what they spent counts even while they wait."""
     driver.children.clear()
@@ -51,7 +58,7 @@ def check_before_model(execution: Execution) -> None:
         last = execution.state.window.slots[-1].message
         why = last.text or "".join(result.content for result in last.tool_results)
         raise limit_reached("max_output_attempts", limits.max_output_attempts, f" ({why})")
-    for owner in lineage(execution):
+    for owner in execution.budgets:
         limits = owner.agent.limits
         if limits.max_tokens is not None and (tokens := _spent(owner.driver).tokens) >= limits.max_tokens:
             raise limit_reached("max_tokens", limits.max_tokens, f", having used {tokens}")
@@ -60,14 +67,15 @@ def check_before_model(execution: Execution) -> None:
 
 
 def check_before_call(execution: Execution) -> None:
-    for owner in lineage(execution):
+    for owner in execution.budgets:
         if (most := owner.agent.limits.max_tool_calls) is not None and _spent(owner.driver).tool_calls >= most:
             raise limit_reached("max_tool_calls", most)
 
 
 def priced(execution: Execution, usage: Usage) -> Usage:
     """Usage with its cost, if some limit needs it. Looking a price up is too slow to do otherwise."""
-    if usage.cost is not None or all(owner.agent.limits.max_cost is None for owner in lineage(execution)):
+    owners = execution.budgets
+    if not owners or usage.cost is not None or all(owner.agent.limits.max_cost is None for owner in owners):
         return usage
     from perdure.types.pricing import cost_of
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # An owner's death changes nothing in the store, so a process that waits must keep trying for the lease.
 _FIRST_WAIT, _LONGEST_WAIT = 0.01, 0.25
+_BEGINNINGS, _ENDINGS = (e.RunStarted, e.RunResumed), (e.RunEnded, e.RunPaused)
 
 
 class Driver:
@@ -182,6 +183,8 @@ class Driver:
         """Store what is staged, then journal what is due from the inbox. Says whether anything was."""
         log = self.log
         await log.flush()
+        if not (log.inbox_has_changed or log.inbox):
+            return False
         posted = self._posted() if log.inbox_has_changed else []
         if log.inbox_has_changed:
             await log.read_inbox()
@@ -221,10 +224,10 @@ class Driver:
                 self.live.context.clear_interrupt()
 
     def _publish(self, seq: int, entry: e.Entry) -> None:
-        if isinstance(entry, e.RunStarted | e.RunResumed) and (ticket := self.runs.get(entry.run_id)):
+        if isinstance(entry, _BEGINNINGS) and (ticket := self.runs.get(entry.run_id)):
             ticket.flow(self.live.context._bus)
         self.live.publish(seq, entry, is_ours=self.execution is not None)
-        if isinstance(entry, e.RunEnded | e.RunPaused) and (ticket := self.runs.get(entry.run_id)):
+        if isinstance(entry, _ENDINGS) and (ticket := self.runs.get(entry.run_id)):
             ticket.ending = entry
             self.finish(ticket)
 

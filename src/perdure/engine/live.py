@@ -20,10 +20,10 @@ from perdure.types.messages import Message, Part, ReasoningPart, TextPart
 _S = AgentState
 # Where the table has no direct move, the state that lies on the way.
 _VIA = {
-    (_S.CREATED, _S.READY): _S.INITIALIZING,
-    (_S.READY, _S.PAUSED): _S.EXECUTING,
-    (_S.READY, _S.SHUTDOWN): _S.SHUTTING_DOWN,
-    (_S.PAUSED, _S.SHUTDOWN): _S.SHUTTING_DOWN,
+    ("Created", "Ready"): _S.INITIALIZING,
+    ("Ready", "Paused"): _S.EXECUTING,
+    ("Ready", "Shutdown"): _S.SHUTTING_DOWN,
+    ("Paused", "Shutdown"): _S.SHUTTING_DOWN,
 }
 
 
@@ -48,9 +48,9 @@ class Live:
         self.send(AgentEvent(payload.event_type, payload, time.time_ns() // 1_000_000, self.source))
 
     def move_to(self, target: AgentState) -> None:
-        if self.state == target or self.state == _S.SHUTDOWN:
+        if self.state is target or self.state is _S.SHUTDOWN:
             return
-        if via := _VIA.get((self.state, target)):
+        if via := _VIA.get((self.state.kind, target.kind)):
             self.move_to(via)
         with self.lock:
             previous, self.state = self.state, self.state.transition_to(target)
@@ -73,6 +73,8 @@ class Live:
     def publish(self, seq: int, entry: e.Entry, is_ours: bool) -> None:
         """Tell everyone of a stored entry, after the change of state that it brings."""
         match entry:
+            case e.ToolStarted() | e.ToolFinished():
+                pass
             case e.ModelReplied():
                 if not (is_ours and self.text) and (delta := unseen_text(entry, self.source, "".join(self.text))):
                     self.send(delta)

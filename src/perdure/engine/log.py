@@ -166,12 +166,13 @@ class Log:
     def _snapshot_if_due(self) -> bytes | None:
         """A snapshot saves reading the entries that the window has left behind, so it waits until there are many."""
         state = self.state
-        live = len(state.window.slots)
-        if state.head - self._snapshot_at < max(_SNAPSHOT_EVERY, live) or not state.window.generation:
+        if not state.window.generation or state.head - self._snapshot_at < max(
+            _SNAPSHOT_EVERY, len(state.window.slots)
+        ):
             return None
         self._snapshot_at = state.head
         return snapshot.take(state)
 
 
 def _must_outlast_power_cut(entry: Entry) -> bool:
-    return not entry.repeatable if type(entry) is ToolStarted else isinstance(entry, RunEnded | RunPaused)
+    return not entry.repeatable if type(entry) is ToolStarted else type(entry) in (RunEnded, RunPaused)

@@ -131,19 +131,28 @@ class Setup:
         self.overhead = round(weigh_text(self.instructions) + weigh_text(described))
         self._learnt_window = state.windows.get(self.model_id)
         self._threshold = agent.compaction.threshold
+        self._window, self._policy = self._limits(self.model.context_window)
+        self._may_be_in_table = not self.model.context_window
 
     def window(self, tokens: float) -> int | None:
         """The context window, as far as it matters to something of this size."""
-        stated = window_of(self.model) if tokens > _SMALLEST_WINDOW else self.model.context_window
-        return min(filter(None, (stated, self._learnt_window)), default=None)
+        if self._may_be_in_table and (tokens > _SMALLEST_WINDOW or self.model.context_window):
+            self._window, self._policy = self._limits(window_of(self.model))
+            self._may_be_in_table = False
+        return self._window
+
+    def _limits(self, stated: int | None) -> tuple[int | None, Policy]:
+        window = min(filter(None, (stated, self._learnt_window)), default=None)
+        return window, Policy(self.overhead, window and self.compact_at(window))
 
     def compact_at(self, window: int) -> int:
         """The threshold, or less if the reply would not fit above it."""
         return min(int(window * self._threshold), window - min(self.model.max_output_tokens or 0, window // 2))
 
     def policy(self, state: Transcript) -> Policy:
-        window = self.window(state.window.project(self.overhead))
-        return Policy(self.overhead, window and self.compact_at(window))
+        if self._may_be_in_table:
+            self.window(state.window.project(self.overhead))
+        return self._policy
 
     def projection(self, state: Transcript) -> Projection:
         known, window = state.window.calibration, self.window(math.inf)

@@ -253,9 +253,12 @@ def key_of(entry: Entry | InboxItem) -> str | None:
     return decision_key(entry.call_id) if type(entry) is ApprovalDecided else None
 
 
+_AFTER_A_WAIT = frozenset({RunResumed, RunPaused, ApprovalDecided, Steered, Edited})
+
+
 def may_follow_a_wait(entry: Entry) -> bool:
     """Whether the time before an entry may have been spent waiting or crashed. If not, it was spent working."""
-    return isinstance(entry, RunResumed | RunPaused | ApprovalDecided | Steered | Edited)
+    return type(entry) in _AFTER_A_WAIT
 
 
 def usage_of(entry: Entry) -> tuple[Usage, ...]:

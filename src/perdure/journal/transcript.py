@@ -131,7 +131,7 @@ def parse_arguments(text: str) -> dict[str, Any]:
             arguments = msgspec.json.decode(arguments) if arguments.strip() else None
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"they are not valid JSON ({error})") from None
-    if not isinstance(arguments, dict | None):
+    if arguments is not None and not isinstance(arguments, dict):
         raise ValueError("they are not a JSON object")
     return arguments or {}
 

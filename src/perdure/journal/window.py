@@ -86,6 +86,8 @@ class Window:
 
     def overhead_tokens(self, weight: int) -> float:
         known = self.calibration
+        if weight == known.overhead_weight:
+            return known.overhead_tokens
         return max(0, known.overhead_tokens + (weight - known.overhead_weight) * known.scale)
 
     def project(self, overhead_weight: int) -> int:

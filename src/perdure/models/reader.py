@@ -139,14 +139,16 @@ def arguments_text(arguments: object) -> str:
 def count(usage: object, *path: str) -> int:
     """A token count, or 0. A reply is too dear to throw away over its accounting."""
     for key in path:
-        usage = usage.get(key) if isinstance(usage, dict) else None
-    return int(usage) if isinstance(usage, int | float) and 0 < usage < 1e12 else 0
+        if not isinstance(usage, dict):
+            return 0
+        usage = usage.get(key)
+    return int(usage) if isinstance(usage, (int, float)) and 0 < usage < 1e12 else 0
 
 
 def dollars(usage: object) -> float | None:
     """What a router says that it charged. With the user's own upstream key that is only its fee."""
     cost = usage.get("cost") if isinstance(usage, dict) and not usage.get("is_byok") else None
-    return float(cost) if isinstance(cost, int | float) and 0 <= cost < 1e12 else None
+    return float(cost) if isinstance(cost, (int, float)) and 0 <= cost < 1e12 else None
 
 
 def _unreadable(error: Exception) -> ModelError:

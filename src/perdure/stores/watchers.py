@@ -19,9 +19,11 @@ class Watchers(Generic[T]):
     def add(self, session_id: str, notify: Callable[[T], None]) -> Callable[[], None]:
         def remove() -> None:
             with self._lock:
-                watchers = {key: loop for key, loop in self._by_session.pop(session_id, {}).items() if key != notify}
+                watchers = {key: loop for key, loop in self._by_session.get(session_id, {}).items() if key != notify}
                 if watchers:
                     self._by_session[session_id] = watchers
+                else:
+                    self._by_session.pop(session_id, None)
 
         with self._lock:  # copied, so that `notify` can go through it without the lock
             self._by_session[session_id] = {**self._by_session.get(session_id, {}), notify: asyncio.get_running_loop()}
@@ -40,9 +42,7 @@ class Watchers(Generic[T]):
 
     def notify(self, session_id: str, word: T) -> None:
         """Safe from any thread."""
-        with self._lock:
-            watchers = self._by_session.get(session_id, {})
-        for notify, loop in watchers.items():
+        for notify, loop in self._by_session.get(session_id, {}).items():
             if loop is asyncio._get_running_loop():
                 notify(word)
             else:

@@ -12,6 +12,7 @@ import msgspec
 
 from perdure.context import AgentContext
 from perdure.ports.model import ToolSpec
+from perdure.types.text import clean, clean_json
 
 
 class Arguments(msgspec.Struct, frozen=True):
@@ -51,12 +52,12 @@ class Tool(ABC):
 
     @cached_property
     def spec(self) -> ToolSpec:
-        return ToolSpec(self.name, self.description, self.parameters)
+        return ToolSpec(self.name, clean(self.description), clean_json(self.parameters))
 
     @cached_property
     def version(self) -> str:
         """Changes when the parameters do, so that an approval cannot pass to a different tool of the same name."""
-        return hashlib.sha256(msgspec.json.encode(self.parameters, order="sorted")).hexdigest()[:16]
+        return hashlib.sha256(msgspec.json.encode(self.spec.parameters, order="sorted")).hexdigest()[:16]
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"

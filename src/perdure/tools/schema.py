@@ -41,11 +41,13 @@ def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
 
 def validate_json(adapter: TypeAdapter[Any], text: str | bytes) -> Any:
     """Validate, or raise `ToolError` with a list of problems that a model can act on."""
-    from pydantic_core import ValidationError
-
     try:
-        return adapter.validate_json(text)
-    except ValidationError as error:
+        return adapter.validator.validate_json(text)
+    except ValueError as error:
+        from pydantic_core import ValidationError
+
+        if not isinstance(error, ValidationError):
+            raise
         problems = [
             f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
             for problem in error.errors(include_url=False)[:_PROBLEMS_SHOWN]
@@ -54,7 +56,8 @@ def validate_json(adapter: TypeAdapter[Any], text: str | bytes) -> Any:
 
 
 def to_json_value(adapter: TypeAdapter[Any], value: Any) -> Any:
-    return msgspec.json.decode(adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False, fallback=repr))
+    text = adapter.serializer.to_json(value, by_alias=True, round_trip=True, warnings=False, fallback=repr)
+    return msgspec.json.decode(text)
 
 
 def validate_arguments(adapter: TypeAdapter[Any], arguments: dict[str, Any]) -> Arguments:

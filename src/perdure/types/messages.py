@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
-from perdure.types.text import clean
+from perdure.types.text import clean, is_plain
 
 
 def _clean_fields(part: Struct, *names: str) -> None:
@@ -66,7 +66,8 @@ class ToolCallPart(_Part, frozen=True, tag="tool_call"):
     native: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        _clean_fields(self, "id", "name", "arguments", "provider_id")
+        if not is_plain(f"{self.id}{self.name}{self.arguments}{self.provider_id}"):
+            _clean_fields(self, "id", "name", "arguments", "provider_id")
 
 
 class ToolResultPart(_Part, frozen=True, tag="tool_result"):
@@ -76,7 +77,8 @@ class ToolResultPart(_Part, frozen=True, tag="tool_result"):
     media: tuple[MediaPart, ...] = ()
 
     def __post_init__(self) -> None:
-        _clean_fields(self, "tool_call_id", "content")
+        if not (is_plain(self.tool_call_id) and is_plain(self.content)):
+            _clean_fields(self, "tool_call_id", "content")
 
 
 class OpaquePart(_Part, frozen=True, tag="opaque"):

@@ -11,6 +11,11 @@ _NOT_IN_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
+def is_plain(text: str) -> bool:
+    """A quick test, which most text passes, that there is nothing to clean."""
+    return text.isascii() and "\0" not in text
+
+
 def clean(text: str) -> str:
     """Replace NUL and lone surrogates, which JSON encoders and databases refuse, with U+FFFD."""
     if (text.isascii() and "\0" not in text) or not _UNSTORABLE.search(text):

@@ -40,19 +40,21 @@ def require_json(value: Any, what: str, depth: int = 0) -> None:
     """Refuse a value that would not come back from a store as the JSON that it went in as."""
     if depth > MAX_NESTING:
         raise ConfigError(f"{what} is nested more than {MAX_NESTING} levels deep; flatten it")
+    if isinstance(value, str):
+        return
     if isinstance(value, dict):
         for key, item in value.items():
             if not isinstance(key, str):
                 raise ConfigError(f"{what} must be JSON, whose keys are strings, but has the key {jsonable(key)!r:.60}")
             require_json(item, what, depth + 1)
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):
         for item in value:
             require_json(item, what, depth + 1)
     elif isinstance(value, float) and not math.isfinite(value):
         raise ConfigError(f"{what} must be JSON, which has no {value}")
     elif isinstance(value, int) and value.bit_length() > MAX_INT_BITS:
         raise ConfigError(f"{what} holds an integer too long to write as JSON; make it a string")
-    elif not (value is None or isinstance(value, str | int | float)):
+    elif not (value is None or isinstance(value, (int, float))):
         raise ConfigError(f"{what} must be JSON, but holds a value of type {type(value).__name__}; convert it first")
 
 
