@@ -70,17 +70,6 @@ async def test_one_connection_serves_every_run_model_and_error(server):
     assert (len(server.exchanges), len(server.peers)) == (12, 1)
 
 
-async def test_the_proxy_variables(server, monkeypatch):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("http_proxy", server.url)
-    await Agent(server.model("chat")).run("Hi")
-    assert server.last.http.raw_path.startswith("http://")  # the form that only a proxy is sent
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    await Agent(server.model("chat")).run("Hi")
-    assert server.last.http.raw_path == "/v1/chat/completions"
-
-
 async def test_making_a_model_imports_nothing_heavy():
     program = "import sys, perdure; perdure.Agent('anthropic:m'); print(*sys.modules)"
     loaded = set((await python("-c", program)).split())

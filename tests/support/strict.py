@@ -77,7 +77,8 @@ def error(status, message, headers=None, **fields):
 
 
 class StrictServer:
-    def __init__(self):
+    def __init__(self, tls=None):
+        self._tls = tls
         self.exchanges = []
         self.refusals = []
         self.peers = set()
@@ -103,8 +104,8 @@ class StrictServer:
             app.router.add_post(route, self._answer, name=protocol)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096, ssl_context=self._tls).start()
+        self.url = f"{'https' if self._tls else 'http'}://127.0.0.1:{self._runner.addresses[0][1]}"
         return self
 
     async def __aexit__(self, *_):

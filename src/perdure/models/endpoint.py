@@ -87,7 +87,10 @@ class Endpoint:
             prepared = self._prepared = self._prepare(self._url)
         for _ in range(_MAX_REDIRECTS + 1):
             request, opening = prepared
-            connection = await (await pool_of(loop)).connect(request, [], self._timeout)
+            try:
+                connection = await (await pool_of(loop)).connect(request, [], self._timeout)
+            except TimeoutError:  # which would pass for a slow model
+                raise aiohttp.ConnectionTimeoutError from None
             try:
                 protocol, transport = connection.protocol, connection.transport
                 if protocol is None or transport is None:
@@ -122,6 +125,9 @@ class Endpoint:
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             problem = f"the certificate of {place} is not trusted: {error.certificate_error}."
             return ModelError(f"{problem} To trust a private authority, set SSL_CERT_FILE.")
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            problem = f"cannot connect to {place}: it answered {error.status} {error.message}."
+            return ModelError(f"{problem} Check HTTPS_PROXY.", "connection" if error.status >= 500 else "request")
         if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
             cause = getattr(error, "strerror", None) or "no answer"
             remedy = "Check the address, and that the server is running."
