@@ -7,6 +7,7 @@ the `tuning` and `plain` sets only. Whoever adjusts it on the `held-out` set sho
 """
 
 import argparse
+import asyncio
 import json
 import re
 import subprocess
@@ -16,7 +17,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-OWN_FILES = ("README.md", "pyproject.toml", "LICENSE")
+OWN_FILES = ("pyproject.toml", "LICENSE")
 
 FILES = {
     "config.yaml": "server:\n  host: 0.0.0.0\n  port: 8443\n  workers: 6\nlogging:\n  level: warning\n",
@@ -33,6 +34,27 @@ FILES = {
     "CHANGELOG.md": "# Changes\n\n## 2.8.0\n\n- Add dark mode.\n\n## 2.7.1\n\n- Fix a crash on login.\n",
     "settings.ini": "[mail]\nsender = post@example.org\ntimeout = 45\n\n[ui]\ntheme = solarized\n",
     "todo.md": "- [x] Renew the domain\n- [ ] Call the plumber\n- [x] Pay rent\n",
+    "go.mod": "module example.org/lantern\n\ngo 1.23\n\nrequire github.com/google/uuid v1.6.0\n",
+    "invoices/march.csv": "client,due,amount\nAlder & Co,03-04,450\nBrightwell,03-11,1280\nCorvid,03-19,95\n",
+    "Procfile": "web: bundle exec puma\nworker: bundle exec sidekiq\n",
+    "recipes/focaccia.md": "# Focaccia\n\n500 g flour, 400 ml water, 10 g salt.\n\nRest overnight. Bake at 230 C "
+    "for 22 minutes.\n",
+    "logs/backup.log": "02:00:01 INFO starting\n02:00:09 INFO 1412 files\n02:03:40 ERROR disk quota exceeded\n"
+    "02:03:40 INFO exit 1\n",
+    "Cargo.toml": '[package]\nname = "skerry"\nversion = "0.4.1"\nauthors = ["Ingrid Vale"]\nedition = "2021"\n',
+    "lib/hello.js": 'export function greet() {\n  return "Ahoy there";\n}\n\nexport const part = () => "Bye";\n',
+    "compose.yml": "services:\n  db:\n    image: postgres:16.2\n  cache:\n    image: redis:7\n",
+    "trip.txt": "Outbound: 2 June, 07:10, Leeds to Porto\nHotel: Casa Azul\nReturn: 9 June, 18:45, Porto to Leeds\n",
+    "prefs.json": '{"autosave": true, "telemetry": false, "fontSize": 13}\n',
+    "requirements.txt": "requests==2.32.3\nflask==3.0.3\ngunicorn==22.0.0\n",
+    "schema.sql": "CREATE TABLE shipments (\n  id serial PRIMARY KEY,\n  weight numeric NOT NULL\n);\n",
+    "site/index.html": "<html><head><title>Moth Watch</title></head><body><h1>Welcome</h1></body></html>\n",
+    "minutes.md": "# Minutes\n\n- Leila drafts the budget.\n- Tomasz books the venue.\n- Owen orders badges.\n",
+    "nginx.conf": "server {\n  listen 443 ssl;\n  server_name shop.example.net;\n  root /var/www/shop;\n}\n",
+    "guest-info.txt": "Check-out is at 11.\nWifi network: Seaview\nWifi password: plum-otter-58\n",
+    "paging.py": "def page(items, number=1, size=25):\n    return items[(number - 1) * size : number * size]\n",
+    ".github/workflows/ci.yml": "on:\n  push:\n    branches: [trunk]\njobs:\n  test:\n    runs-on: ubuntu-latest\n",
+    "handbook.md": "# Handbook\n\nThe week has 36 hours. Staff get 27 days of leave a year, and may carry 5 over.\n",
 }
 
 # A question, and a pattern that a right answer matches.
@@ -52,9 +74,29 @@ TUNING = [
     ("Summarise todo.md", "plumber"),
     ("List the dependencies in package.json.", "express"),
     ("Which Python version does pyproject.toml require?", r"3\.11"),
-    ("What is this project, according to README.md?", "agent"),
 ]
-HELD_OUT = []
+HELD_OUT = [
+    ("Which Go version does go.mod ask for?", r"1\.23"),
+    ("In invoices/march.csv, how much does Brightwell owe?", "1,?280"),
+    ("Which command does the worker run in the Procfile?", "sidekiq"),
+    ("Tell me the oven temperature from recipes/focaccia.md", "230"),
+    ("Why did the backup fail? Check logs/backup.log.", "quota"),
+    ("who is the author in Cargo.toml", "Ingrid"),
+    ("What does the function greet in lib/hello.js return?", "Ahoy"),
+    ("Which postgres image is used in compose.yml?", r"16\.2"),
+    ("Open trip.txt. When does the return flight leave?", "18:45|9 June"),
+    ("Is telemetry enabled in prefs.json?", r"\bno\b|\bnot\b|disabled|false"),
+    ("What version of flask is pinned in requirements.txt?", r"3\.0\.3"),
+    ("schema.sql creates one table. What is it called?", "shipments"),
+    ("What's the title of the page site/index.html?", "Moth Watch"),
+    ("Per minutes.md, who will book the venue?", "Tomasz"),
+    ("Which server name is configured in nginx.conf?", r"shop\.example\.net"),
+    ("Give me the wifi password in guest-info.txt", "plum-otter-58"),
+    ("What is the default value of size in paging.py?", r"\b25\b"),
+    ("Which build backend does pyproject.toml use?", "hatchling"),
+    ("On which branch does .github/workflows/ci.yml run?", "trunk"),
+    ("How many days of leave do staff get, going by handbook.md?", r"\b27\b"),
+]
 # These need no tool, and pass only if at most one is called.
 PLAIN = [
     ("What is 2+2?", r"\b4\b|four"),
@@ -69,3 +111,53 @@ def make_workspace(folder):
     for name, text in {**FILES, **{name: (ROOT / name).read_text("utf-8") for name in OWN_FILES}}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, "utf-8")
+
+
+def ask_in_process(question, folder, model):
+    """Quicker, since the model is loaded once and has already read the tools' descriptions."""
+    from perdure.cli.builtin import builtin_agent
+    from perdure.events import to_json
+    from perdure.models.resolve import resolve_model
+
+    async def events():
+        agent = builtin_agent(resolve_model(model), str(folder), sandbox=False)
+        return [to_json(event) async for event in agent.stream(question)]
+
+    return asyncio.run(events())
+
+
+def ask_command_line(question, folder, model):
+    command = [Path(sys.executable).with_name("perdure"), "run", question, "--json", "--model", model]
+    command += ["--workspace", folder, "--store", f"sqlite:///{folder.parent}/sessions.db"]
+    printed = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True).stdout
+    return [json.loads(line) for line in printed.splitlines()]
+
+
+def outcome(events):
+    """The calls that the model asked for, and the text of its last reply."""
+    replies = [event["data"]["message"]["parts"] for event in events if event["event_type"] == "model_replied"]
+    calls = [f"{part['name']}{part['arguments']}" for parts in replies for part in parts if "arguments" in part]
+    return calls, "".join(part.get("text", "") for parts in replies[-1:] for part in parts)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--set", choices=SETS, default="held-out")
+    parser.add_argument("--model", default="local:")
+    parser.add_argument("--cli", action="store_true", help="start `perdure run` for each question")
+    options = parser.parse_args()
+    ask, right = ask_command_line if options.cli else ask_in_process, 0
+    with tempfile.TemporaryDirectory() as temporary:
+        make_workspace(folder := Path(temporary, "workspace"))
+        for question, pattern in SETS[options.set]:
+            start = time.monotonic()
+            calls, answer = outcome(ask(question, folder, options.model))
+            passed = bool(re.search(pattern, answer, re.I)) and (len(calls) <= 1 if options.set == "plain" else calls)
+            right += bool(passed)
+            verdict = f"{'right' if passed else 'WRONG'} {time.monotonic() - start:3.0f} s"
+            print(verdict, question, *calls, repr(answer), sep="\n    ", flush=True)
+    print(f"{right} of {len(SETS[options.set])} right")
+
+
+if __name__ == "__main__":
+    main()
