@@ -7,7 +7,8 @@ async function main(url, token, turns) {
   let interrupts = [];
   for (const [number, turn] of JSON.parse(turns).entries()) {
     if (turn.say) agent.addMessage({ id: `message-${number}`, role: "user", content: turn.say });
-    const resume = turn.answer && interrupts.map(({ id }) => ({ interruptId: id, status: "resolved", payload: turn.answer }));
+    const resume =
+      turn.answer && interrupts.map(({ id }) => ({ interruptId: id, status: "resolved", payload: turn.answer }));
     let last;
     await agent.runAgent({ resume }, { onEvent: ({ event }) => void (last = event) });
     interrupts = last.outcome?.interrupts ?? [];

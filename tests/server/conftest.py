@@ -93,10 +93,10 @@ def cause(response):
 
 
 @contextmanager
-def running(app):
+def running(app, port=0):
     """Any ASGI application under uvicorn, on a loopback port. Gives its address."""
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="on", ws="none", timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

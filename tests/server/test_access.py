@@ -84,7 +84,8 @@ def test_anothers_session_is_answered_like_one_that_does_not_exist(shop):
         assert bob.ok("GET", "/v1/sessions", metadata=wanted)["sessions"] == []
     assert ann.ok("GET", session) == before
 
-    assert ann.stored(hers := f"/v1/sessions/{quote(child['id'], safe='')}")[0]["event_type"] == "run_started"
+    hers = f"/v1/sessions/{quote(child['id'], safe='')}"
+    assert ann.stored(hers)[0]["event_type"] == "run_started"
     assert cause(ann.delete(hers)) == (409, "conflict")
 
 

@@ -1,6 +1,10 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
 
 from perdure import Agent
 from tests.server.conftest import TOKEN, refund
@@ -11,6 +15,7 @@ SETTINGS = """
 "path.agent" = "agent"
 "query.follow" = "false"
 "query.wait" = 0
+"body.model" = "agent"
 {real_ids}
 """
 
@@ -37,3 +42,34 @@ def test_schemathesis_finds_no_server_error_and_no_undescribed_answer(serve, sta
         assert done.returncode == 0, done.stdout + done.stderr
     assert len(model.requests) > 1  # it got past validation, as far as the model
     assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+KEYS = st.sampled_from(["type", "text", "content", "url", "image_url", "file", "file_data", "source", "value", "id"])
+WORDS = st.sampled_from(["", " ", "text", "image", "image_url", "file", "data", "url", "data:,x", "\0", "\ud800"])
+VALUES = st.recursive(
+    st.none() | st.integers() | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner),
+    max_leaves=6,
+)
+ROLES = st.sampled_from(["user", "user", "assistant", "system", "tool"])
+MESSAGES = st.lists(st.fixed_dictionaries({"id": WORDS, "role": ROLES, "content": VALUES}), min_size=1, max_size=3)
+
+
+def test_odd_conversations_are_run_or_refused(serve, start):
+    """Bodies made from the description alone seldom get as far as the conversation."""
+    client = start(Agent(serve(lambda _: "Hi.").model()))
+    session, statuses = client.create(), set()
+
+    @given(MESSAGES, st.uuids())
+    def check(messages, thread):
+        for path, body in [
+            ("/v1/chat/completions", {"model": "agent", "messages": messages}),
+            ("/v1/ag-ui/agent", {"threadId": str(thread), "runId": messages[0]["id"], "messages": messages}),
+            (f"{session}/runs", {"input": messages[0]["content"]}),
+        ]:
+            response = client.post(path, content=json.dumps(body), headers={"content-type": "application/json"})
+            assert "internal_error" not in response.text
+            statuses.add(response.status_code)
+
+    check()
+    assert statuses == {200, 202, 400}

@@ -91,6 +91,7 @@ def test_a_bad_request_leaves_no_session(serve, start):
         ({"messages": [*HI, {"role": "assistant", "content": "Hi"}]}, 400),
         ({"messages": [{"role": "tool", "tool_call_id": "x", "content": "1"}, *HI]}, 400),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, 400),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "file:///a.png"}]}, *HI]}, 400),
     ]:
         assert cause(client.post("/v1/chat/completions", json={"model": "agent", "messages": HI} | change))[0] == status
     assert client.ok("GET", "/v1/sessions")["sessions"] == []

@@ -71,7 +71,7 @@ def test_a_client_sees_a_run_finish_across_two_kills(serve, shop, tmp_path):
     for kind in ("tool_started", "text_delta"):
         with client.follow(session, seen[-1]["seq"] if seen else None) as events:
             seen += [event for event in until(events, kind) if event["seq"]]
-            eventually((tmp_path / "payments").exists)
+            eventually(lambda: (tmp_path / "payments").exists() and (tmp_path / "payments").read_text())
             process.kill()
             process.wait()
         process, client = shop(model)
@@ -81,7 +81,7 @@ def test_a_client_sees_a_run_finish_across_two_kills(serve, shop, tmp_path):
     assert seen == client.stored(session)
     run = client.outcome(session, run)
     assert (run["output"], [one["outcome"] for one in run["tools"]]) == ("I could not confirm it.", ["unknown"])
-    assert len((tmp_path / "payments").read_text()) <= 1
+    assert (tmp_path / "payments").read_text() == "x"
 
 
 def test_sigterm_lets_the_step_finish_and_ends_the_streams(serve, shop, tmp_path):
@@ -150,7 +150,8 @@ def test_the_mounted_example_serves_its_users_and_stops_with_a_stream_open(serve
         assert "perdure" in ann.get("/").text and ann.get("/inspector/main.js").is_success
         assert ann.ok("GET", "/openapi.json")["servers"] == [{"url": "/agents"}]
         run = ann.say(session := ann.create(), "Refund A17")
-        assert cause(ann.post(approve := f"{session}/calls/{run['pending'][0]['id']}/approve")) == (403, "forbidden")
+        approve = f"{session}/calls/{run['pending'][0]['id']}/approve"
+        assert cause(ann.post(approve)) == (403, "forbidden")
         lee.ok("POST", approve)
         assert "ann" in ann.outcome(session, run)["tools"][0]["output"]["content"]
         with ann.follow(session) as events:

@@ -73,7 +73,7 @@ def test_approving_and_denying_carry_the_run_on(serve, start):
     assert len(client.ok("POST", f"{first}/approve", {"arguments": {"order": "B1"}})["pending"]) == 1
     client.ok("POST", f"{second}/deny", {"reason": "too late"})
     run = client.outcome(session, run)
-    assert (run["output"], [result["outcome"] for result in run["tools"]]) == ("One of two.", ["ok", "denied"])
+    assert (run["output"], {result["outcome"] for result in run["tools"]}) == ("One of two.", {"ok", "denied"})
     assert "refunded B1" in (sent := json.dumps(model.requests[-1])) and "too late" in sent
     assert cause(client.post(f"{second}/approve")) == (409, "conflict")
     assert cause(client.post(f"{session}/calls/other/approve")) == (404, "not_found")

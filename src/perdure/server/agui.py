@@ -45,6 +45,8 @@ async def run_ag_ui(access: Checked, agent: InPath, body: ui.RunAgentInput) -> R
         run = await service.work.resume(session)
     else:
         messages = [message for message in body.messages if message.role not in ("activity", "reasoning")]
+        if await service.store.info(session_id):  # from then on the journal is the history, not the client's copy
+            del messages[:-1]
         history, prompt = split_conversation([_as_openai(message) for message in messages])
         key = next(message.id for message in reversed(messages) if message.role == "user")
         with service.work.admitting(session_id):

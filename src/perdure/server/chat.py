@@ -20,7 +20,7 @@ from perdure.server.service import Service
 from perdure.types.deltas import ModelRetry, TextDelta
 from perdure.types.errors import AgentError, ConfigError, RunError
 from perdure.types.input import AgentInput
-from perdure.types.messages import Message
+from perdure.types.messages import MediaPart, Message
 from perdure.types.output import AgentOutput
 
 router = APIRouter(tags=["openai"])
@@ -85,7 +85,16 @@ def split_conversation(messages: list[Json]) -> tuple[list[Message], AgentInput]
     prompt = AgentInput.text(content) if isinstance(content, str) else AgentInput.multimodal(content)
     prompt.to_message()  # refused now, before there is a session
     _, history = from_openai(earlier)
+    _require_web_addresses(history)
     return [Message.user(instructions), *history] if instructions else history, prompt
+
+
+def _require_web_addresses(history: list[Message]) -> None:
+    """As for a prompt. A model's server might take any other address for one of its own files."""
+    for message in history:
+        for part in (*message.parts, *(one for result in message.tool_results for one in result.media)):
+            if isinstance(part, MediaPart) and not (part.url or "http://").lower().startswith(("http://", "https://")):
+                raise ConfigError("An image's url must start with https://, http:// or data:")
 
 
 async def _chunks(

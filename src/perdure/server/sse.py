@@ -13,7 +13,9 @@ from perdure.server.errors import Refusal
 from perdure.server.service import Service
 
 HEARTBEAT_SECONDS = 15.0
-DOCUMENTED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
+DOCUMENTED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+_BATCH = 32
+_END = b""
 
 
 def frame(data: object, id: int | None = None) -> bytes:
@@ -34,43 +36,51 @@ class EventStream(Response):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         self._service, self._frames, self._last_words = service, frames, last_words
+        self._unsent: asyncio.Queue[bytes] = asyncio.Queue(_BATCH)
         self.status_code, self.background = 200, None
         self.init_headers({"x-accel-buffering": "no", **(headers or {})})  # or nginx would hold the events back
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(body: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-
-        async def write_frames() -> None:
-            try:
-                async with aclosing(self._frames) as frames:
-                    async for one in frames:
-                        await write(one)
-            except OSError:  # how some servers say that the client has gone
-                return
-            except Exception as error:
-                await write(self._last_words(self._service.explain(error)))
-
-        async def keep_alive() -> None:
-            with suppress(OSError):
-                while True:
-                    await asyncio.sleep(HEARTBEAT_SECONDS)
-                    await write(b":\n\n")
-
-        async def until_client_leaves() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        with self._service.waiting():
+        with self._service.waiting(), suppress(OSError):  # which is how some servers say that the client has gone
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            tasks = [asyncio.create_task(job()) for job in (write_frames, keep_alive, until_client_leaves)]
-            self._service.writers.add(tasks[0])
+            writer = asyncio.create_task(self._write(send))
+            listener = asyncio.create_task(_until_client_leaves(receive))
+            tasks = [writer, listener, asyncio.create_task(self._read()), asyncio.create_task(self._keep_alive())]
+            self._service.writers.add(writer)
             try:
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([writer, listener], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                self._service.writers.discard(tasks[0])
+                self._service.writers.discard(writer)
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
-            with suppress(OSError):
-                await write(b"", more=False)
+            if not writer.cancelled():
+                writer.result()
+            await send({"type": "http.response.body"})
+
+    async def _read(self) -> None:
+        try:
+            async with aclosing(self._frames) as frames:
+                async for one in frames:
+                    await self._unsent.put(one)
+        except Exception as error:
+            await self._unsent.put(self._last_words(self._service.explain(error)))
+        await self._unsent.put(_END)
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await self._unsent.put(b":\n\n")
+
+    async def _write(self, send: Send) -> None:
+        """All that is ready goes in one write, so a server that falls behind does less for each event."""
+        batch: list[bytes] = []
+        while _END not in batch:
+            batch = [await self._unsent.get()]
+            batch += [self._unsent.get_nowait() for _ in range(self._unsent.qsize())]
+            await send({"type": "http.response.body", "body": b"".join(batch), "more_body": True})
+
+
+async def _until_client_leaves(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -64,12 +64,17 @@ export class Call {
     this.show("paused");
     return ({ approved, by, reason, arguments: changed }) => {
       const verdict = `${approved ? "Approved" : "Denied"}${changed ? " with changes" : ""}${by && ` by ${by}`}`;
-      const line = h("p.decision", { "data-approved": String(approved), tabindex: -1 }, verdict, reason && `: ${reason}`);
+      const line = h(
+        "p.decision",
+        { "data-approved": String(approved), tabindex: -1 },
+        verdict,
+        reason && `: ${reason}`,
+      );
       const hadFocus = form.contains(document.activeElement);
       form.replaceWith(line);
       if (hadFocus) line.focus({ preventScroll: true });
       if (isOwn) this.showArguments(changed ?? pending.arguments);
-      if (!this.decisions.querySelector(".approval")) this.show("queued");
+      if (!this.decisions.querySelector(".approval")) this.show(isOwn ? "queued" : "running");
     };
   }
 }

@@ -24,7 +24,9 @@ export function contextPlot(turns, compactions) {
     svg("text", { x: LEFT - 6, y: y(at * step) + 3.5, "text-anchor": "end" }, count(at * step)),
   ]);
   const every = Math.max(1, roundStep(turns.length / 8));
-  const numbers = turns.map((_, at) => (at + 1) % every === 0 && svg("text", { x: x(at), y: HEIGHT - 6, "text-anchor": "middle" }, at + 1));
+  const numbers = turns.map(
+    (_, at) => (at + 1) % every === 0 && svg("text", { x: x(at), y: HEIGHT - 6, "text-anchor": "middle" }, at + 1),
+  );
   const marks = compactions.map(({ afterTurn, label }) => {
     const at = x(afterTurn - 0.5);
     return svg("path.compaction", { d: `M${at},${HEIGHT - BOTTOM}V${TOP}l-3.5,-6h7l-3.5,6` }, svg("title", label));
@@ -37,13 +39,19 @@ export function contextPlot(turns, compactions) {
 
   const last = turns.at(-1);
   const now = last.reported ?? last.estimated;
-  const share = last.window ? ` of ${count(last.window)} tokens (${Math.round((100 * now) / last.window)}%)` : " tokens";
+  const share = last.window
+    ? ` of ${count(last.window)} tokens (${Math.round((100 * now) / last.window)}%)`
+    : " tokens";
   const key = (kind, label) => h("li", h(`i.${kind}`), label);
   return [
     h("p.headline", h("b", count(now)), share),
     svg(
       "svg.plot",
-      { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": `Context size in each turn, now ${exact(now)}${share}` },
+      {
+        viewBox: `0 0 ${WIDTH} ${HEIGHT}`,
+        role: "img",
+        "aria-label": `Context size in each turn, now ${exact(now)}${share}`,
+      },
       grid,
       numbers,
       showsWindow && svg("path.window", { d: turns.map(level).join("") }),
@@ -87,6 +95,8 @@ export class Timeline {
     }
     this.#total.className = spans.length ? "headline" : "hint";
     this.#total.replaceChildren(...(spans.length ? [h("b", duration(worked)), " at work"] : ["No calls yet."]));
+    const list = this.#list;
+    const wasAtEnd = list.scrollHeight - list.scrollTop - list.clientHeight < 8;
     const percent = (ms) => `${((100 * ms) / (worked || 1)).toFixed(1)}%`;
     for (const span of spans) {
       const { bar, took } = this.#rows.get(span) ?? this.#addRow(span);
@@ -95,12 +105,15 @@ export class Timeline {
       const told = span.outcome === "unknown" ? "unknown" : span.end === null ? "…" : duration(span.end - span.start);
       if (took.textContent !== told) took.textContent = told;
     }
+    if (wasAtEnd) list.scrollTop = list.scrollHeight;
   }
 
   #addRow(span) {
     const row = { bar: h("i"), took: h("span.took") };
     const attributes = { onclick: () => reveal(span.element), tabindex: this.#rows.size ? -1 : 0, title: span.label };
-    this.#list.append(h("li", h(`button.${span.kind}`, attributes, h("span.label", span.label), h("span.track", row.bar), row.took)));
+    this.#list.append(
+      h("li", h(`button.${span.kind}`, attributes, h("span.label", span.label), h("span.track", row.bar), row.took)),
+    );
     this.#rows.set(span, row);
     return row;
   }

@@ -61,9 +61,16 @@ const welcome = (title, words, ...more) =>
 
 function showWelcome() {
   if (!agents.length) {
-    return fill(byId("view"), welcome("Choose a session", "Read it as it runs, decide on its calls, steer it or fork it."));
+    return fill(
+      byId("view"),
+      welcome("Choose a session", "Read it as it runs, decide on its calls, steer it or fork it."),
+    );
   }
-  const choice = h("select", { "aria-label": "Agent", hidden: agents.length === 1 }, agents.map((name) => new Option(name, name)));
+  const choice = h(
+    "select",
+    { "aria-label": "Agent", hidden: agents.length === 1 },
+    agents.map((name) => new Option(name, name)),
+  );
   const send = async (input, key) => {
     const { id } = await post("sessions", { agent: choice.value }, key);
     await post(sessionPath(id, "runs"), { input }, key);
@@ -72,7 +79,10 @@ function showWelcome() {
   const composer = new Composer("", { send }, choice);
   choice.addEventListener("change", () => composer.show({ agent: choice.value }, true));
   composer.show({ agent: choice.value }, true);
-  fill(byId("view"), welcome("Start a session", "It is stored as it goes, and runs on if you close this page.", composer.element));
+  fill(
+    byId("view"),
+    welcome("Start a session", "It is stored as it goes, and runs on if you close this page.", composer.element),
+  );
   if (location.hash) composer.field.focus();
 }
 

@@ -34,7 +34,8 @@ function inPart(items, first, noun, draw) {
   return box;
 }
 
-export const text = (content) => inPart(content, FIRST_CHARACTERS, "characters", (part) => h("pre.text", printable(part)));
+export const text = (content) =>
+  inPart(content, FIRST_CHARACTERS, "characters", (part) => h("pre.text", printable(part)));
 export const json = (value) => code(JSON.stringify(value), "json");
 
 export function code(content, language = "") {
@@ -84,13 +85,19 @@ export function table({ headers, rows }) {
   const numeric = headers.map((_, column) => rows.every((row) => !row[column] || isNumber(row[column])));
   const cells = (tag, row) => row.map((cell, at) => h(numeric[at] ? `${tag}.numeric` : tag, printable(cell)));
   const head = () => headers.length > 0 && h("thead", h("tr", cells("th", headers)));
-  const body = (shown) => h("tbody", shown.map((row) => h("tr", cells("td", row))));
+  const body = (shown) =>
+    h(
+      "tbody",
+      shown.map((row) => h("tr", cells("td", row))),
+    );
   const draw = (shown) => h("div.table", h("table", head(), body(shown)), !rows.length && h("p.hint", "No rows."));
   return inPart(rows, FIRST_ROWS, "rows", draw);
 }
 
 function tree({ items }) {
-  return items.length ? inPart(items, FIRST_ROWS, "files", (shown) => h("div.tree", branch(nest(shown)))) : text("(no files)");
+  return items.length
+    ? inPart(items, FIRST_ROWS, "files", (shown) => h("div.tree", branch(nest(shown))))
+    : text("(no files)");
 }
 
 function nest(items) {
@@ -129,7 +136,8 @@ export function media({ media_type: type, data, url, filename }) {
   if (/^image\/(png|jpeg|gif|webp|avif|bmp)$/.test(type)) {
     return h("figure", h("img", { src: source, alt: name }), h("figcaption", name));
   }
-  if (/^audio\/[\w-]+$/.test(type)) return h("figure", h("audio", { src: source, controls: true }), h("figcaption", name));
+  if (/^audio\/[\w-]+$/.test(type))
+    return h("figure", h("audio", { src: source, controls: true }), h("figcaption", name));
   const href = `data:application/octet-stream;base64,${data}`;
   return h("figure", h("a", { href, download: filename ?? "file" }, `Download ${name}`));
 }
@@ -140,7 +148,10 @@ function error({ error_type: type, message, context }) {
 
 /** An object's keys and values, with strings as they are rather than as JSON. */
 export function fields(object) {
-  const row = ([key, value]) => [h("dt", printable(key)), h("dd", typeof value === "string" ? text(value || '""') : json(value))];
+  const row = ([key, value]) => [
+    h("dt", printable(key)),
+    h("dd", typeof value === "string" ? text(value || '""') : json(value)),
+  ];
   return h("dl.fields", Object.entries(object).map(row));
 }
 

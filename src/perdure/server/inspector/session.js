@@ -42,9 +42,17 @@ export class SessionView {
     this.withdraw = action((run) => ask(remove(path("runs", run))));
     this.resume = action(() => ask(post(path("resume"))));
     this.transcript = new Transcript(session.id, session.parent ? {} : actions);
-    this.composer = new Composer(session.id, { send: write("runs"), steer: write("steer"), stop: () => ask(post(path("interrupt"))) });
+    this.composer = new Composer(session.id, {
+      send: write("runs"),
+      steer: write("steer"),
+      stop: () => ask(post(path("interrupt"))),
+    });
 
-    const scroller = h("div.scrolls", { tabindex: 0, role: "region", "aria-label": "Transcript" }, this.transcript.element);
+    const scroller = h(
+      "div.scrolls",
+      { tabindex: 0, role: "region", "aria-label": "Transcript" },
+      this.transcript.element,
+    );
     this.#stayAtEnd(scroller);
     const section = (title, content) => h("section", h("h2", title), content);
     this.element = h(
@@ -137,9 +145,13 @@ export class SessionView {
     if (hasChanged(this.#title, [title, status, tokens, dollars])) {
       const facts = [agent, `${count(tokens)} tokens`, dollars === null ? "price unknown" : cost(dollars)];
       const up = parent && [" · part of ", h("a", { href: `#${encodeURIComponent(parent)}` }, parent)];
-      fill(this.#title, h("h1", { dir: "auto" }, title || "New session"), h("p", badge(status), h("span", facts.join(" · "), up)));
+      fill(this.#title, h("h1", { dir: "auto" }, title || id), h("p", badge(status), h("span", facts.join(" · "), up)));
     }
-    if (hasChanged(this.#queue, queued)) fill(this.#queue, queued.map((item) => this.#queued(item)));
+    if (hasChanged(this.#queue, queued))
+      fill(
+        this.#queue,
+        queued.map((item) => this.#queued(item)),
+      );
     if (hasChanged(this.#plot, [turns.length, compactions.length])) fill(this.#plot, contextPlot(turns, compactions));
     if (hasChanged(this.#about, [tokens, metadata])) {
       const own = { id, created: moment(this.session.created_ms), tokens: exact(tokens) };
@@ -171,7 +183,9 @@ export class SessionView {
           reveal(unknown[next++ % unknown.length]),
         ),
       !parent && isServed && status === "failed" && banner("failed", "The last run failed.", "Try again", this.resume),
-      !parent && !isServed && status === "running" &&
+      !parent &&
+        !isServed &&
+        status === "running" &&
         banner("queued", `${agent} is not served here. If nothing else is running it, use: perdure resume ${id}`),
     );
   }

@@ -39,9 +39,10 @@ export function draw() {
 
 function row({ id, title, agent, status, total_tokens: tokens, cost: dollars, updated_ms: updated }) {
   const link = links.get(id) ?? h("li", h("a", { href: `#${encodeURIComponent(id)}` })).firstChild;
-  const facts = [`${count(tokens)} tokens`, dollars > 0 && cost(dollars), ago(updated)].filter(Boolean).join(" · ");
-  if (hasChanged(link, [title, status, facts])) {
-    fill(link, h("b", { dir: "auto", title: agent }, title || id), badge(status), h("span.facts", facts));
+  const facts = [`${count(tokens)} tokens`, dollars > 0 && cost(dollars)].filter(Boolean).join(" · ");
+  if (hasChanged(link, [title, status, facts, ago(updated)])) {
+    const name = h("b", { dir: "auto", title: `${agent}: ${title || id}` }, title || id);
+    fill(link, h("span", name, h("time", ago(updated))), h("span", badge(status), h("span.facts", facts)));
   }
   return link;
 }

@@ -63,7 +63,7 @@ export class Transcript {
   }
 
   #handlers = {
-    run_started: ({ message }, event) => this.#said("user", "User", message, event),
+    run_started: ({ message }, event) => this.#said("user", this.actions.fork ? "User" : "Task", message, event),
     steered: ({ message }, event) => this.#said("user", "Steering", message, event),
     answer_rejected: ({ message }) => this.#note("The answer did not validate, and was sent back", parts(message)),
     instructions_changed: (data) => this.#note("Instructions", text(data.text)),
@@ -143,10 +143,15 @@ export class Transcript {
   #replied(reply, event) {
     const { input_tokens: read = 0, output_tokens: written = 0, model = "model" } = reply.usage;
     const turn = this.turns.length + 1;
-    const facts = [`turn ${turn}`, duration(reply.duration_ms), read + written > 0 && `${count(read)} in, ${count(written)} out`];
+    const facts = [
+      `turn ${turn}`,
+      duration(reply.duration_ms),
+      read + written > 0 && `${count(read)} in, ${count(written)} out`,
+    ];
     facts.push({ Length: "cut off at the output limit", Aborted: "stopped" }[reply.stop_reason]);
     const onclick = action(() => this.actions.fork(turn));
-    const fork = this.actions.fork && h("button.quiet.fork", { onclick, "aria-label": `Fork from turn ${turn}` }, "Fork");
+    const fork =
+      this.actions.fork && h("button.quiet.fork", { onclick, "aria-label": `Fork from turn ${turn}` }, "Fork");
     const about = h("span", { title: model }, facts.filter(Boolean).join(" · "));
     const element = this.#said("agent", event.source, reply.message, event, about, fork);
     for (const part of reply.message.parts.filter((one) => one.type === "tool_call")) {
@@ -164,8 +169,15 @@ export class Transcript {
     if (through !== null) this.#note(`History rewritten to ${plural(messages.length, "message")}`);
     for (const message of messages.filter((one) => one.parts)) {
       const who = { user: "User", assistant: event.source, tool: "Tool" }[message.role];
-      const element = this.#said(message.role === "user" ? "user" : "agent", who, message, event, h("span", "given as history"));
-      for (const part of message.parts) if (part.type === "tool_call") element.append(code(`${part.name}(${part.arguments ?? ""})`));
+      const element = this.#said(
+        message.role === "user" ? "user" : "agent",
+        who,
+        message,
+        event,
+        h("span", "given as history"),
+      );
+      for (const part of message.parts)
+        if (part.type === "tool_call") element.append(code(`${part.name}(${part.arguments ?? ""})`));
     }
   }
 
