@@ -13,7 +13,7 @@ from aiohttp import web
 
 from perdure import Message
 from perdure.models import ModelRequest, OpenAIChat
-from tests.models.common import error_of, reply_of
+from tests.models.common import error_of, python, reply_of
 from tests.support import needs
 from tests.support.strict import KEY, Say, StrictServer, frame
 
@@ -104,6 +104,15 @@ async def test_a_private_authority_is_trusted_only_when_named(secure, certificat
     assert "SSL_CERT_FILE" in str(failure) and not failure.retryable and not secure.exchanges
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     assert (await reply_of(secure.model("chat"))).message.text == "Done."
+
+
+@pytest.mark.parametrize("run", ["asyncio.run(agent.run('Hi'))", "agent.run_sync('Hi')"])
+async def test_a_tls_connection_closes_without_a_warning(secure, certificate, monkeypatch, run):
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{secure.url}/v1")
+    program = f"import asyncio, gc, perdure; agent = perdure.Agent('openai-chat:m'); {run}; gc.collect()"
+    await python("-X", "dev", "-W", "error", "-c", program)
+    assert len(secure.exchanges) == 1
 
 
 async def test_a_plain_proxy_with_a_login_and_no_proxy(server, monkeypatch):
