@@ -14,7 +14,7 @@ MAX_GUIDE_BYTES = 256 << 10
 # On a CPU every 35 tokens cost about a second at each start, and a small model is led astray by anything more.
 LOCAL_INSTRUCTIONS = (
     "You help with the files in the user's folder. You know nothing about a file until you call read_file on it, "
-    "so always do that first. Use shell only when told to run a command."
+    "so always do that first."
 )
 INSTRUCTIONS = """\
 You work for the user in a folder, the workspace, through your tools. Paths are relative to it.
