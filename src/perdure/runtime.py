@@ -127,7 +127,7 @@ class Runtime:
         for agent in agents:
             async for info in Listing(self, Query(agent=agent.name, unfinished=True)):
                 with suppress(SessionError):  # deleted since, or all that waits in it is an edit
-                    runs.append(await (await self.session(agent, info.id)).resume())
+                    runs.append(await (await self.session(agent, info.id))._resume(retry=False))
         return runs
 
     async def delete(self, id: str) -> None:

@@ -136,6 +136,10 @@ class Session(Generic[Output, Deps]):
 
     async def resume(self) -> Run[Output]:
         """Carry on a paused, crashed or queued run, or retry a failed one. Otherwise give the last run."""
+        return await self._resume(retry=True)
+
+    async def _resume(self, retry: bool) -> Run[Output]:
+        """Without `retry`, a run that has failed since the caller last looked stays failed."""
         driver, binding = await self._here(), self._bound
         prompt = inbox.next_prompt(await driver.log.catch_up())
         run = driver.log.state.run
@@ -149,7 +153,7 @@ class Session(Generic[Output, Deps]):
         feed = None if ticket.is_flowing else ticket.feed(driver.live.context._bus)
         if run is None or run.is_active or ticket.is_posted:
             requests.carry_on(driver, ticket)
-        elif run.can_retry and run.cause != "cancellation":
+        elif retry and run.can_retry and run.cause != "cancellation":
             await requests.try_again(driver, ticket)
         else:
             driver.finish(ticket)

@@ -77,6 +77,7 @@ class AgentServer:
                 yield
         finally:
             await self._service.drain()
+            await self._service.runtime.close()  # again: a last answer may have reopened the store to be read
 
     def _build(self, authenticate: Authenticate) -> FastAPI:
         app = FastAPI(

@@ -85,13 +85,13 @@ class Work:
             await self._require_room(session)
             await session.steer(message)
 
-    async def resume(self, session: AnySession) -> Run[Any]:
+    async def resume(self, session: AnySession, *, retry: bool = False) -> Run[Any]:
         """What was admitted once, such as a run that waited for approval, is never refused."""
         _require_agent(session)
-        return self._attend(session, await session.resume())
+        return self._attend(session, await session._resume(retry))
 
     async def carry_on(self, session: AnySession) -> None:
-        """Resume the session if there is something to do. A failed run is not tried again."""
+        """Resume the session if there is something to do."""
         if session.agent is not None and await self._has_work(session):
             await self.resume(session)
 
