@@ -169,6 +169,36 @@ async def test_an_approved_call_does_not_run_if_an_interrupt_was_stored_before_i
         assert (output.status, paid, await outcomes(session)) == ("interrupted", [], [("pay", "rejected")])
 
 
+@on_sqlite
+async def test_a_tool_is_cancelled_even_while_the_store_holds_up_a_write(serve, store):
+    is_held, is_cancelled, faulty = asyncio.Event(), asyncio.Event(), Faulty(store)
+
+    async def slow() -> str:
+        try:
+            return await forever()
+        finally:
+            await asyncio.sleep(0)  # a second cancellation would strike here
+            is_cancelled.set()
+
+    async def hold(write):
+        is_held.set()
+        await is_cancelled.wait()
+        return await write()
+
+    async def quick() -> str:
+        faulty.at(1, hold)
+        return "done"
+
+    async with Runtime(faulty, grace=0) as runtime, asyncio.timeout(20):
+        session = await runtime.session(Agent(serve([call("slow"), call("quick")]).model(), tools=[slow, quick]))
+        run = await session.send("Go")
+        await is_held.wait()
+        await session.interrupt()
+
+        assert (await run.output()).status == "interrupted"
+        assert await outcomes(session) == [("quick", "ok"), ("slow", "unknown")]
+
+
 @pytest.mark.parametrize("meanwhile", ["steer", "edit"])
 async def test_time_spent_crashed_does_not_count_against_the_time_limit(serve, sqlite_url, monkeypatch, meanwhile):
     server = serve(Reply(hold=threading.Event()), "Fine")

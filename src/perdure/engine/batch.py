@@ -46,7 +46,7 @@ class _Flight:
 
     def __init__(self, execution: Execution, cleared: Cleared, landed: Callable[[_Flight], None]) -> None:
         self.cleared = cleared
-        self.timed_out = False
+        self.timed_out = self._is_cancelled = False
         self._execution = execution
         self._started = time.monotonic()
         self._landed = landed
@@ -75,7 +75,7 @@ class _Flight:
         try:
             value = await cleared.tool.run(self._ctx, cleared.arguments.value)
         except (Exception, SystemExit) as error:
-            if self.task.cancelling() and self._ctx.is_interrupted():  # it was cut off, whatever it calls that
+            if self._is_cancelled:  # it was cut off, whatever it calls that
                 raise asyncio.CancelledError from error
             return error_of(cleared.call, error)
         return value if isinstance(cleared.tool, Delegate) else result_of(cleared.call, value)
@@ -107,8 +107,13 @@ class _Flight:
     def _time_out(self) -> None:
         self.timed_out = True
         self._ctx._signal.set_alone()
-        self.task.cancel()
+        self.cancel()
         self._landed(self)
+
+    def cancel(self) -> None:
+        if not self._is_cancelled:  # a second time would cut its clean-up short
+            self._is_cancelled = True
+            self.task.cancel()
 
     def _stop_timer(self) -> None:
         if self._timer is not None:
@@ -142,6 +147,7 @@ class _Batch:
         self._error: Exception | None = None
 
     async def run(self) -> None:
+        self._execution.cancel_calls = self._cancel
         try:
             while self._flying or self._waiting:
                 await self._start_more()
@@ -153,6 +159,8 @@ class _Batch:
         except BaseException:
             await self._abandon()
             raise
+        finally:
+            self._execution.cancel_calls = None
         if self._error is not None:
             raise self._error
 
@@ -215,12 +223,15 @@ class _Batch:
         execution.log.stage(capped(execution, result))
         execution.children.pop(result.call_id, None)
 
+    def _cancel(self) -> None:
+        for flight in self._flying:
+            flight.cancel()
+
     async def _abandon(self) -> None:
         """Cancel what is running. After an interrupt each call gets a result; otherwise this is as good as a crash."""
         execution, flights = self._execution, list(self._flying)
         is_interrupt = execution.is_stopping and not execution.log.is_broken
-        for flight in flights:
-            flight.task.cancel()
+        self._cancel()
         delegates = [flight.task for flight in flights if isinstance(flight.cleared.tool, Delegate)]
         for tasks, grace in (([flight.task for flight in flights], _GRACE), (delegates, _DELEGATE_GRACE)):
             if tasks:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
 from contextvars import ContextVar
 from inspect import isawaitable
@@ -54,6 +55,7 @@ class Execution:
         self.clock = Clock(self)
         self.tracer: tracing.Tracer = tracing.OFF
         self.is_stopping = False
+        self.cancel_calls: Callable[[], None] | None = None  # set while calls are under way
         self.limit_reached: LimitError | None = None
         self._task: asyncio.Task[Any] | None = None  # set while it may be cancelled
         self._loop = asyncio.get_running_loop()
@@ -175,6 +177,8 @@ class Execution:
             self.is_stopping = True
             if not self.log.is_writing:  # a write is never cut short: whoever awaits it stops afterwards
                 self._task.cancel()
+            elif self.cancel_calls is not None:
+                self.cancel_calls()
 
     def _stop_if_asked(self) -> None:
         if self._task is not None and (self.is_stopping or self.ctx.is_interrupted()):
