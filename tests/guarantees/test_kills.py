@@ -1,5 +1,9 @@
 """A short version of scripts/kill-test, and a check that its audit can fail."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from perdure import Runtime
@@ -10,6 +14,14 @@ from tests.guarantees.shop import Ledger, audit, do_job, shop_agent, stubborn_mo
 async def test_random_kills_lose_nothing_and_repeat_nothing(sqlite_url, tmp_path):
     seen = await kill_and_audit(sqlite_url, tmp_path, kills=25, seed=1)
     assert seen["jobs"] > 1
+
+
+def test_the_example_refunds_once():
+    example = Path(__file__).parents[2] / "examples/refund_survives_a_kill.py"
+    assert subprocess.check_output([sys.executable, example], text=True).splitlines() == [
+        "First process:  killed (status -9). Refunds at the bank: 1",
+        "Second process: The bank confirms the refund of A17. Refunds at the bank: 1",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 from pydantic import BaseModel
 
-from perdure import Agent, AgentContext, Hooks, Runtime, SessionError, ToolError, UnknownOutcomeError, tool
+from perdure import Agent, AgentContext, Allow, Hooks, Runtime, SessionError, ToolError, UnknownOutcomeError, tool
 from perdure.events import ApprovalDecided, ModelReplied, RunStarted, ToolFinished
 from perdure.models import OpenAIChat
 from tests.guarantees.helpers import entries, forever, outcomes, said, until
@@ -91,7 +91,8 @@ async def test_a_call_that_was_killed_is_unknown_and_its_repeat_waits_for_a_pers
     world, server = world_of(call("pay", amount=5), call("pay", amount=6), again, "Done", again, "Done")
     await start(run_to_the_end, world, "die").killed()
     async with Runtime(world.store) as runtime:
-        session = await runtime.session(world.agent(), "s", approve=lambda _: True)
+        easy_going = world.agent(settings={"hooks": Hooks(before_tool=lambda ctx, call: Allow())})
+        session = await runtime.session(easy_going, "s", approve=lambda _: True)
 
         assert (await (await session.resume()).output()).status == "paused"
         assert said(server.requests[1], "tool")[0].startswith("Outcome unknown")
