@@ -70,9 +70,7 @@ async def test_a_follower_in_a_third_process_gets_live_text_too(cluster, serve):
     watched = await (await cluster.sender()).open("s")
 
     async def first_text():
-        async for event in watched.events(follow=True):
-            if isinstance(event.data, TextDelta):
-                return event.data.text
+        return await anext(one.data.text async for one in watched.events(follow=True) if type(one.data) is TextDelta)
 
     following = asyncio.create_task(first_text())
     await eventually(lambda: "s" in watched._runtime._store._listeners)

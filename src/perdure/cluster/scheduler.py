@@ -63,8 +63,10 @@ def _tls(settings: Temporal) -> TLSConfig | bool:
 
 def _reason(error: BaseException) -> str:
     """The SDK's connection errors are nested Rust values, whose innermost text says the most."""
+    if fault := re.search(r"InvalidCertificate\((\w+)", str(error)):
+        return f"its certificate is not trusted ({fault[1]})"
     quoted = re.findall(r'"([^"]+)"', str(error)) if isinstance(error, RuntimeError) else []
-    return (quoted[-1] if quoted and "Certificate" not in str(error) else str(error)).rstrip(".") or "no answer"
+    return (quoted[-1] if quoted else str(error)).partition(": https://")[0].rstrip(".") or "no answer"
 
 
 class Scheduler:

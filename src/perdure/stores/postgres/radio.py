@@ -45,7 +45,6 @@ class Radio:
         self._must_speak = False
         self._timer: asyncio.TimerHandle | None = None
         self._news = asyncio.Event()
-        self._is_connected = False
         self._task: asyncio.Task[None] | None = None
 
     def tune(self, session_id: str) -> None:
@@ -60,8 +59,7 @@ class Radio:
 
     def broadcast(self, session_id: str, text: str) -> None:
         """`text` is ASCII. Listeners get it in order, but cut and joined anywhere."""
-        if self._is_connected:
-            self._live[session_id].append(text)
+        self._live[session_id].append(text)
         self._wake()
 
     async def flush(self, session_id: str) -> None:
@@ -90,7 +88,6 @@ class Radio:
                 await self._database.run(rows, "SELECT 1")  # sets the schema up
                 async with await self._database.connect() as db:
                     await self._serve(db)
-            self._is_connected = False
             self._sent.set()
             self._next_batch()
             self._live_in_flight = {}
@@ -100,7 +97,7 @@ class Radio:
     async def _serve(self, db: Connection) -> None:
         own_pid = db.info.backend_pid
         db.add_notify_handler(lambda word: self._hear(word.channel, word.payload, word.pid == own_pid))
-        self._is_connected, self._tuned = True, {}
+        self._tuned = {}
         self._to_tune.update(self._watchers.session_ids(), self._listeners.session_ids())
         next_poll = time.monotonic() + POLL_SECONDS
         while True:
