@@ -1,6 +1,6 @@
 """Streamed Markdown, whatever a model writes and however it is cut up."""
 
-import io
+import os
 import re
 
 from hypothesis import given, settings
@@ -16,13 +16,14 @@ PIECES = [
 ]  # fmt: skip
 
 
-class Pipe(Stream):
-    file = io.StringIO()
+class PlainTerminal(Stream):
+    file = os.fdopen(os.openpty()[1], "w")
+    is_styled = False
 
 
 def drawn(chunks):
     lines = []
-    prose = MarkdownProse(lambda block: lines.extend(paint(block, Pipe("pipe"))))
+    prose = MarkdownProse(lambda block: lines.extend(paint(block, PlainTerminal("stdout"))))
     for chunk in chunks:
         prose.add(chunk)
         prose.settle()
@@ -33,6 +34,11 @@ def drawn(chunks):
 def test_a_block_is_printed_only_once_it_cannot_change():
     text = "Intro\n\n1. one\n\n2. two\n\n```\nfirst\n\nsecond\n```\n\nTitle\n=====\n"
     assert drawn(text).split() == drawn([text]).split() == ["Intro", "1", "one", "2", "two", "first", "second", "Title"]
+
+
+def test_text_that_rich_would_drop_is_kept():
+    for text in ("<div>kept</div>", "[note]: kept", ">" * 40 + " kept", f"| a |\n|-|\n| {'x' * 100}kept |"):
+        assert "kept" in "".join(drawn([text]).split())
 
 
 @settings(max_examples=200)

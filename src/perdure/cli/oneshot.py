@@ -44,6 +44,7 @@ class OneShot:
     def __init__(self, seat: Seat, *, as_json: bool) -> None:
         self._seat, self._as_json = seat, as_json
         self._foot = Foot()
+        self._has_answered = False
         self._holds_answer = as_json or not out.is_terminal  # what is written to a pipe cannot be taken back
         self._narrator = narrator = Narrator(self._foot.show_above, in_colour=err.is_styled)
         narrator.shows_prompts, narrator.shows_answer = False, not self._holds_answer
@@ -118,7 +119,11 @@ class OneShot:
             self._stop()
 
     def _show_answer(self, block: RenderableType) -> None:
-        self._narrator.start_block()
+        if err.is_terminal:
+            self._narrator.start_block()
+        elif self._has_answered:  # the blank line between blocks must go where they do
+            out.write("\n")
+        self._has_answered = True
         self._foot.show_above(block, out)
 
     async def _ask(self, call: PendingCall) -> str | None:

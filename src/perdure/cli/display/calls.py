@@ -48,9 +48,9 @@ def heading(name: str, arguments: dict[str, Any], mark: tuple[str, str], note: s
     return one_line((f"{mark[0]} ", mark[1]), (name, "bold"), (_summary(arguments), ""), (note and f"  {note}", "dim"))
 
 
-def finished(result: ToolFinished, arguments: dict[str, Any]) -> Text:
+def finished(name: str, result: ToolFinished, arguments: dict[str, Any]) -> Text:
     took = f"{result.duration_ms / 1000:.1f} s" if result.duration_ms >= 1000 else ""
-    return heading(result.name, arguments, _MARKS[result.outcome], took)
+    return heading(name, arguments, _MARKS[result.outcome], took)
 
 
 def result_body(result: ToolFinished, *, in_full: bool, in_colour: bool) -> RenderableType:

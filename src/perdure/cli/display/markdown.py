@@ -15,7 +15,8 @@ from perdure.outputs import CodeOutputModel
 from perdure.types.terminal import printable
 
 MAX_BLOCK_CHARACTERS = 100_000  # a longer block is shown as it is written
-_REDRAWN_CHARACTERS = 6_000
+_REDRAWN_CHARACTERS, _REDRAWN_LINES = 6_000, 120  # a longer block is plain text until it is whole
+_DEEPEST = 16  # the parser drops what is nested much deeper
 # Without HTML or link definitions, which Rich would drop along with the text in them.
 _parser = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable("reference")
 
@@ -69,7 +70,8 @@ def rendered(source: str) -> RenderableType:
         return styled(source.strip("\n"))
     if source.lstrip().startswith(('{"', "{\n", "[{")):  # a structured answer
         return CodeOutputModel(content=source.strip(), language="json").renderable()
-    return _Markdown(source)
+    drawn = _Markdown(source)
+    return styled(source.strip("\n")) if any(token.level > _DEEPEST for token in drawn.parsed) else drawn
 
 
 class MarkdownProse:
@@ -95,8 +97,8 @@ class MarkdownProse:
             self._show_block(rendered(whole))
 
     def tail(self) -> RenderableType | None:
-        if len(self._unshown) > _REDRAWN_CHARACTERS:
-            return styled(self._unshown[-_REDRAWN_CHARACTERS:])
+        if len(self._unshown) > _REDRAWN_CHARACTERS or self._unshown.count("\n") > _REDRAWN_LINES:
+            return styled("\n".join(self._unshown[-_REDRAWN_CHARACTERS:].split("\n")[-_REDRAWN_LINES:]))
         return rendered(self._unshown) if self._unshown.strip() else None
 
     def end(self, *, is_answer: bool) -> None:

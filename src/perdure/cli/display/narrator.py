@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rich.console import Group, RenderableType
-from rich.padding import Padding
 from rich.text import Text
 
 from perdure import AgentEvent, MediaPart, Message, PendingCall, StopReason, TextPart, ToolCallPart
@@ -25,7 +24,7 @@ _OUTPUT_LINES = 5
 _PROMPT_LINES = 12
 _TAIL_CHARACTERS = 2_000
 _LONG_WAIT_SECONDS = 5
-_ATTACHED = re.compile(r'\n+<file name="([^\n]*)">\n.*?(?:\n</file>$|\Z)', re.DOTALL | re.MULTILINE)
+_ATTACHED = re.compile(r'\n\n<file name="([^\n]*)">\n.*?(?:\n</file>$|\Z)', re.DOTALL | re.MULTILINE)
 
 
 @dataclass
@@ -107,22 +106,22 @@ class Narrator:
             case e.RunEnded():
                 self._ended(data)
             case _:
-                self._take_work(data, depth=0)
+                self._take_work(data)
 
-    def _take_work(self, data: object, depth: int) -> None:
+    def _take_work(self, data: object, caller: str = "") -> None:
         """The events of calls, which are also all that is shown of a sub-agent."""
         match data:
             case e.ModelReplied():
                 self._arguments |= {call.id: _arguments_of(call) for call in data.message.tool_calls}
             case e.ToolStarted() if data.name != ANSWER_TOOL:
                 self._arguments.setdefault(data.call_id, data.arguments)
-                self._running[data.call_id] = _Running(data.name)
+                self._running[data.call_id] = _Running(caller + data.name)
             case e.ToolOutput(call_id, text) if running := self._running.get(call_id):
                 running.output = (running.output + text)[-_TAIL_CHARACTERS:]
             case e.ToolFinished() if data.name != ANSWER_TOOL:
-                self._finished(data, depth)
+                self._finished(data, caller)
             case e.SubagentEvent():
-                self._take_work(data.event.data, depth + 1)
+                self._take_work(data.event.data, f"{caller}{data.event.source} › ")
 
     def _retry(self, retry: e.ModelRetry) -> None:
         """A short wait that has lost nothing leaves no trace, so that a server that is down costs one line."""
@@ -142,15 +141,17 @@ class Narrator:
         if reply.stop_reason is StopReason.LENGTH:
             self.note("The reply was cut off at the model's output limit.", "yellow")
         self.wait_for("Working")
-        self._take_work(reply, depth=0)
+        self._take_work(reply)
 
-    def _finished(self, result: e.ToolFinished, depth: int) -> None:
+    def _finished(self, result: e.ToolFinished, caller: str) -> None:
         self._running.pop(result.call_id, None)
-        shown: list[RenderableType] = [calls.finished(result, self._arguments.pop(result.call_id, {}))]
+        shown: list[RenderableType] = [
+            calls.finished(caller + result.name, result, self._arguments.pop(result.call_id, {}))
+        ]
         preview = self._previews.pop(result.call_id, None)
         if preview is None or result.is_error or preview != result.output:  # else it stands just above
             shown.append(calls.result_body(result, in_full=self._in_full, in_colour=self._in_colour))
-        self.block(Padding(Group(*shown), (0, 0, 0, 2 * depth), expand=False) if depth else Group(*shown))
+        self.block(Group(*shown))
 
     def _ended(self, ending: e.RunEnded) -> None:
         self.rest()

@@ -18,7 +18,7 @@ _STYLES = {"running": "cyan", "paused": "bold yellow", "finished": "green", "int
 
 
 def show_sessions(found: Sequence[SessionInfo]) -> None:
-    """Columns of plain words, for `grep` and `awk` as much as for people."""
+    """Plain columns, one line a session."""
     rows = [("SESSION", "STATUS", "UPDATED", "TOKENS", "AGENT", "TITLE")]
     for info in found:
         facts = (info.id, info.status, figures.ago(info.updated_ms), figures.tokens(info.total_tokens), info.agent)
