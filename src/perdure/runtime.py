@@ -40,7 +40,7 @@ class Runtime:
     """It connects when it is first used, and may be used from several threads and after a fork.
 
     Args:
-        store: `sqlite:///FILE`, `postgresql://…` or a `Store`. By default sessions are kept in memory.
+        store: `sqlite:///FILE` or `postgresql://…`. By default sessions are kept in memory.
         temporal: `HOST:PORT` or a `perdure.cluster.Temporal`. Runs are then handed to workers.
         deps: Called with a session's id and metadata for each execution that was given no `deps`. It returns them,
             or an awaitable or a context manager that gives them.

@@ -6,8 +6,6 @@ from perdure.ports.store import Store
 from perdure.stores.memory import MemoryStore
 from perdure.types.errors import ConfigError, missing_extra
 
-__all__ = ["Store"]
-
 
 def open_store(url: str | None) -> Store:
     """The store that a URL names. Nothing is opened until it is first used."""
