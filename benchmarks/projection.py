@@ -8,9 +8,8 @@ from tests.compaction.long_run import CORPORA, TOKENIZER, long_run
 
 
 async def main(turns, tokenizer):
-    print(
-        "| Results | Projection within 10% | bytes/4 within 10% | Real over bytes/4 | Shortenings | Summaries | Overflows |"
-    )
+    columns = "Projection within 10% | bytes/4 within 10% | Real over bytes/4 | Shortenings | Summaries | Overflows"
+    print(f"| Results | {columns} |")
     print("|---" * 7 + "|")
     for corpus in CORPORA:
         run = await long_run(corpus, turns, tokenizer=tokenizer)

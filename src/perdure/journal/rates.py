@@ -26,7 +26,7 @@ class Rates(Struct):
         return weight.text * self.text + weight.framing * self.framing + weight.padding * self.padding + weight.media
 
     def learn(self, weight: Weight, tokens: float) -> None:
-        """Messages of this weight were counted as `tokens`. The matrices are written out, since this runs every turn."""
+        """Messages of this weight were counted as `tokens`. This runs every turn, so it is written out."""
         (tt, tf, tp), (_, ff, fp), (_, _, pp) = self.covariance
         tt = min(tt + _DRIFT * self.text**2, max(tt, 0.25))
         t = tt * weight.text + tf * weight.framing + tp * weight.padding
