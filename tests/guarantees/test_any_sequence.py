@@ -273,5 +273,4 @@ def test_no_sequence_breaks_a_session(serve, any_store_url):
             )
         finally:
             loop.run(store.close())
-    print(seen)
     assert {"ok", "unknown", "rejected", "approval_requested", "compacted", "edited", "steered"} <= seen.keys()

@@ -17,7 +17,6 @@ from tests.guarantees.helpers import entries, forever, outcomes, said, until
 from tests.guarantees.peers import Peer, die, report
 from tests.guarantees.shop import Ledger
 from tests.support.chat_server import Reply, call
-from tests.support.stores import LEASE_SECONDS
 
 
 class World(NamedTuple):
@@ -67,8 +66,7 @@ def start():
 def world_of(serve, store_url, tmp_path):
     def make(*script):
         server = serve(*script)
-        url = store_url.replace(f"lease_seconds={LEASE_SECONDS}", "lease_seconds=1")
-        return World(url, server.url, Ledger(tmp_path / "ledger")), server
+        return World(store_url, server.url, Ledger(tmp_path / "ledger")), server
 
     return make
 
