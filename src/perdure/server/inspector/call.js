@@ -8,7 +8,7 @@ const LIVE_CHARACTERS = 8000;
 const LABELS = { ok: "done", unknown: "outcome unknown", rejected: "not run", paused: "needs approval" };
 
 export class Call {
-  constructor(name, written) {
+  constructor(name, written, isOpen = true) {
     this.state = h("span.state");
     this.gist = h("span.gist");
     this.arguments = h("div.arguments");
@@ -16,7 +16,15 @@ export class Call {
     this.decisions = h("div.decisions");
     this.result = h("div.result");
     const summary = h("summary", h("span.name", printable(name)), this.gist, this.state);
-    this.element = h("details.call", { open: true }, summary, this.arguments, this.nested, this.decisions, this.result);
+    this.element = h(
+      "details.call",
+      { open: isOpen },
+      summary,
+      this.arguments,
+      this.nested,
+      this.decisions,
+      this.result,
+    );
     this.showArguments(written);
     this.show("queued");
   }
@@ -50,7 +58,10 @@ export class Call {
     const hasRun = outcome === "ok" || outcome === "error";
     this.show(outcome, hasRun ? took : null);
     for (const form of this.element.querySelectorAll(".approval")) form.remove();
-    fill(this.result, hasRun ? drawOutput(output) : h("p.notice", content));
+    const draw = () => fill(this.result, hasRun ? drawOutput(output) : h("p.notice", content));
+    this.element.open ||= outcome === "unknown";
+    if (this.element.open) draw();
+    else this.element.addEventListener("toggle", draw, { once: true });
   }
 
   /** Ask about this call, or about one of the sub-agent behind it. Returns what shows the decision. */
@@ -61,6 +72,7 @@ export class Call {
       this.arguments.replaceChildren(); // the form has them in full
     }
     if (decide) this.decisions.append(form);
+    this.element.open = true;
     this.show("paused");
     return ({ approved, by, reason, arguments: changed }) => {
       const verdict = `${approved ? "Approved" : "Denied"}${changed ? " with changes" : ""}${by && ` by ${by}`}`;

@@ -41,7 +41,7 @@ export class SessionView {
     };
     this.withdraw = action((run) => ask(remove(path("runs", run))));
     this.resume = action(() => ask(post(path("resume"))));
-    this.transcript = new Transcript(session.id, session.parent ? {} : actions);
+    this.transcript = new Transcript(session, session.parent ? {} : actions);
     this.composer = new Composer(session.id, {
       send: write("runs"),
       steer: write("steer"),

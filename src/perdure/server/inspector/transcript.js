@@ -6,6 +6,7 @@ import { action, coalesced, fill, h } from "./dom.js";
 import { count, duration, moment, plural } from "./format.js";
 import { code, fields, media, prose, text } from "./outputs.js";
 
+const RECENT = 200; // entries. The calls of older ones start folded, and their results are drawn when opened.
 const STRATEGIES = { shorten: "old results shortened", summarise: "summarised", hook: "by a hook" };
 
 export class Transcript {
@@ -21,8 +22,9 @@ export class Transcript {
   #reply = null; // the one that is being streamed
 
   /** `actions` has `decide` and `fork`. A sub-agent's transcript has neither. */
-  constructor(id, actions = {}) {
+  constructor({ id, entries = 0 }, actions = {}) {
     this.id = id;
+    this.recentFrom = entries - RECENT;
     this.actions = actions;
   }
 
@@ -48,7 +50,7 @@ export class Transcript {
   async loadChildren(signal) {
     if (!this.#calls.size) return;
     for (const { id, agent, entries } of (await listSessions({ parent: this.id })).sessions) {
-      const child = this.#child(id.slice(this.id.length + 1), id, agent);
+      const child = this.#child(id.slice(this.id.length + 1), id, agent, entries);
       if (!child || signal.aborted || (child.loadedAt === entries && !child.#running.size)) continue;
       if (child.seq < entries) await child.catchUp();
       await child.loadChildren(signal);
@@ -117,6 +119,7 @@ export class Transcript {
 
   #add(element) {
     this.dropUnfinishedReply();
+    if (this.seq <= this.recentFrom) element.classList.add("old");
     this.element.append(element);
     return element;
   }
@@ -155,7 +158,7 @@ export class Transcript {
     const about = h("span", { title: model }, facts.filter(Boolean).join(" · "));
     const element = this.#said("agent", event.source, reply.message, event, about, fork);
     for (const part of reply.message.parts.filter((one) => one.type === "tool_call")) {
-      this.#calls.set(part.id, new Call(part.name, part.arguments ?? "{}"));
+      this.#calls.set(part.id, new Call(part.name, part.arguments ?? "{}", this.seq > this.recentFrom));
       element.append(this.#calls.get(part.id).element);
     }
     this.turns.push({ reported: read || null, estimated: reply.projected_tokens, window: reply.context_window });
@@ -187,9 +190,9 @@ export class Transcript {
     return this.#calls.get(id);
   }
 
-  #child(callId, id, agent) {
+  #child(callId, id, agent, entries) {
     if (!this.#children.has(id) && this.#calls.has(callId)) {
-      this.#children.set(id, new Transcript(id));
+      this.#children.set(id, new Transcript({ id, entries }));
       const link = h("a", { href: `#${encodeURIComponent(id)}` }, "Open");
       fill(this.#calls.get(callId).nested, h("p.caption", `Sub-agent ${agent} `, link), this.#children.get(id).element);
     }
