@@ -50,7 +50,8 @@ def test_a_new_task_waits_behind_a_pause_and_a_denial_tells_the_model_why(perdur
     assert "waits behind" in perdure("run", "Second task", "-s", "s", status=3).stderr
     assert "Several calls" in perdure("deny", "s", status=2).stderr
     perdure("deny", "s", "--all", "--reason", "Not today")
-    assert perdure("resume", "s").stdout == "I will not.\nSecond answer.\n"
+    resumed = perdure("resume", "s")
+    assert resumed.stdout == "I will not.\nSecond answer.\n" and "○ shell touch b" in resumed.stderr
     assert "Not today" in server.requests[1]["messages"][-1]["content"]
     assert os.listdir(perdure.folder) == []
 
@@ -74,11 +75,20 @@ def test_yes_never_approves_a_repeat_of_a_call_whose_outcome_is_unknown(perdure)
     paused = perdure("resume", "s", "--yes", "--json", status=3)
     [repeat] = json_lines(paused)[-1]["data"]["pending"]
     assert "may do the same thing twice" in paused.stderr
+    assert "? shell echo paid" in perdure("show", "s").stdout
     perdure("approve", "s", "--all", status=2)
     assert ledger.read_text() == "paid\n"
     perdure("approve", "s", repeat["id"])
     perdure("resume", "s")
     assert ledger.read_text() == "paid\npaid\n"
+
+
+def test_a_sub_agents_calls_are_shown_and_approved_under_its_name(perdure):
+    (perdure.folder / "shop.py").write_text(f"{SHOP}\nboss = Agent('openai-chat:own', tools=[agent.as_tool()])")
+    perdure.model(call("shop", task="Refund A17"), call("refund", order="A17"), "Refunded.", "It is done.")
+    assert "refund of shop needs approval" in perdure("run", "Go", "-s", "s", "-a", "shop:boss", status=3).stderr
+    done = perdure("resume", "s", "--yes")
+    assert done.stdout == "It is done.\n" and "● shop › refund A17" in done.stderr
 
 
 def test_stop_reaches_a_run_in_another_process(perdure):

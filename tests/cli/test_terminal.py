@@ -113,6 +113,16 @@ def test_a_question_can_be_refused_left_for_later_or_answered_from_elsewhere(per
     assert chat.exit_status() == 0
 
 
+def test_ctrl_c_at_a_question_runs_nothing(perdure):
+    perdure.model(call("shell", command="touch a"))
+    run = perdure.terminal("run", "Go")
+    run.see("Allow?")
+    run.press(CTRL_C)
+    assert run.exit_status() == 130
+    assert run.text.count("needs approval") == 1 and "○ shell touch a" in run.text
+    assert not (perdure.folder / "a").exists()
+
+
 def test_a_chat_in_which_nothing_is_said_leaves_no_session(perdure):
     perdure.model()
     chat = perdure.terminal("chat", NO_COLOR="1")

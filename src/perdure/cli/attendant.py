@@ -40,7 +40,9 @@ class Attendant:
         self.is_busy, known = True, session.info.entries
         try:
             self._own = own = await session.send(prompt)
-            while not self.is_stopping and (earlier := await self._ahead_of(own, known)):
+            followed = {own.id}
+            while not self.is_stopping and (earlier := await self._next_up(own, known)) and earlier.id not in followed:
+                followed.add(earlier.id)
                 self._is_behind = True
                 self._narrator.note("An earlier run of this session goes first.")
                 if (output := await self._see_through(earlier)).status == "paused":
@@ -51,11 +53,12 @@ class Attendant:
         finally:
             self.is_busy, self._own, self._is_behind = False, None, False
 
-    async def _ahead_of(self, own: Run[Any], known: int) -> Run[Any] | None:
+    async def _next_up(self, own: Run[Any], known: int) -> Run[Any] | None:
+        """The run whose turn it is, unless ours has started since the journal had `known` entries."""
         session = self._seat.session
         if own.id in [event.data.run_id async for event in session.events(known) if type(event.data) is RunStarted]:
             return None
-        return None if (first := await session.resume()).id == own.id else first
+        return await session.resume()
 
     async def resume(self) -> AsyncIterator[AgentOutput[Any]]:
         """The output of the unfinished run, and then of each prompt that waited behind it."""
@@ -87,7 +90,11 @@ class Attendant:
     async def _see_through(self, run: Run[Any]) -> AgentOutput[Any]:
         if self.is_stopping:
             await self.stop()
-        seen = 0
+        session, seen = self._seat.session, 0
+        if session.status in ("running", "paused"):  # its calls may have been made before we came
+            replies = (message for message in reversed(session.conversation.messages) if message.role == "assistant")
+            if reply := next(replies, None):
+                self._narrator.expect_calls(reply)
         while True:
             try:
                 is_replay = False
@@ -103,7 +110,7 @@ class Attendant:
                 self._narrator.rest()
             if output.status != "paused" or not await self._decide_all():
                 return output
-            run = await self._seat.session.resume()
+            run = await session.resume()
 
     async def _decide_all(self) -> bool:
         """Put each pending call to the person, and say whether none is left."""

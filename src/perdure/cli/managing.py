@@ -12,7 +12,7 @@ from perdure.cli import options as o
 if TYPE_CHECKING:
     from perdure.cli.desk import Desk
 
-CallId = Annotated[str | None, Argument(metavar="[CALL]", help="The call's id. Not needed if only one is waiting.")]
+CallId = Annotated[str | None, Argument(metavar="CALL", help="The call's id. Not needed if only one is waiting.")]
 Every = Annotated[bool, Option("--all", help="Every waiting call.")]
 By = Annotated[str | None, Option(metavar="NAME", help="Who decided, for the journal. Default: your user name.")]
 NewId = Annotated[str | None, Option("--id", metavar="ID", help="The new session's id.")]
@@ -119,7 +119,7 @@ def import_(
 
 
 def delete(
-    sessions: Annotated[list[str], Argument(metavar="SESSION...", help="The ids of the sessions.")],
+    sessions: Annotated[list[str], Argument(metavar="SESSION", help="The ids of the sessions.")],
     store: o.StoreUrl = None,
 ) -> None:
     """Remove sessions for good, with their sub-agents and media."""

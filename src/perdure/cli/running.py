@@ -8,7 +8,7 @@ from perdure.cli import options as o
 
 
 def run(
-    task: Annotated[str | None, Argument(metavar="[TASK]", help="What to do. Piped input is added to it.")] = None,
+    task: Annotated[str | None, Argument(metavar="TASK", help="What to do. Piped input is added to it.")] = None,
     model: o.ModelName = None,
     base_url: o.BaseUrl = None,
     agent: o.AgentName = None,
@@ -36,7 +36,7 @@ def run(
 
 
 def chat(
-    task: Annotated[str | None, Argument(metavar="[MESSAGE]", help="A first message.")] = None,
+    task: Annotated[str | None, Argument(metavar="MESSAGE", help="A first message.")] = None,
     model: o.ModelName = None,
     base_url: o.BaseUrl = None,
     agent: o.AgentName = None,

@@ -42,7 +42,7 @@ class Status:
             context += f"/{figures.tokens(size.context_window)} ({size.tokens / size.context_window:.0%})"
             style = "yellow" if size.tokens > 0.9 * (size.compact_at or size.context_window) else "dim"
         cost = "cost unknown" if self._cost is None else figures.dollars(self._cost)
-        facts = [(seat.model_name, "dim"), (context, style), (cost, "dim")]
+        facts = [("approves all", "yellow")] if seat.request.yes else []  # first, since a narrow line loses its end
         facts += [("sandbox", "green")] if seat.launch.sandbox else []
-        facts += [("approves all", "yellow")] if seat.request.yes else []
+        facts += [(seat.model_name, "dim"), (context, style), (cost, "dim")]
         self.line = one_line(("  ", ""), *[piece for fact in facts for piece in ((" · ", "dim"), fact)][1:])

@@ -70,7 +70,12 @@ class Narrator:
 
     def ask(self, call: PendingCall, preview: ToolOutputModel | None, own_agent: str) -> None:
         self._previews[call.id] = preview
+        self._arguments.setdefault(call.id, call.arguments)
         self.block(calls.request(call, preview, "" if call.agent == own_agent else f" of {call.agent}"))
+
+    def expect_calls(self, reply: Message) -> None:
+        """A result is shown with its call's arguments, which it does not carry."""
+        self._arguments |= {call.id: _arguments_of(call) for call in reply.tool_calls}
 
     def take(self, event: AgentEvent) -> None:
         match data := event.data:
@@ -92,7 +97,7 @@ class Narrator:
                     self.block(self._prompt(data.message))
             case e.RunResumed():
                 self.wait_for("Working")
-            case e.ApprovalDecided() if data.call_id not in self._previews and self.shows_prompts:
+            case e.ApprovalDecided() if self._in_full or self._was_decided_elsewhere(data):
                 self.note(f"{'Approved' if data.approved else 'Denied'}{data.by and f' by {data.by}'}.")
             case e.CompactionStarted():
                 self.wait_for("Compacting")
@@ -112,7 +117,7 @@ class Narrator:
         """The events of calls, which are also all that is shown of a sub-agent."""
         match data:
             case e.ModelReplied():
-                self._arguments |= {call.id: _arguments_of(call) for call in data.message.tool_calls}
+                self.expect_calls(data.message)
             case e.ToolStarted() if data.name != ANSWER_TOOL:
                 self._arguments.setdefault(data.call_id, data.arguments)
                 self._running[data.call_id] = _Running(caller + data.name)
@@ -122,6 +127,10 @@ class Narrator:
                 self._finished(data, caller)
             case e.SubagentEvent():
                 self._take_work(data.event.data, f"{caller}{data.event.source} › ")
+
+    def _was_decided_elsewhere(self, decision: e.ApprovalDecided) -> bool:
+        """Neither by the person who is looking on, nor on the spot, as --yes does."""
+        return self.shows_prompts and not self.activity and decision.call_id not in self._previews
 
     def _retry(self, retry: e.ModelRetry) -> None:
         """A short wait that has lost nothing leaves no trace, so that a server that is down costs one line."""
