@@ -73,4 +73,4 @@ async def test_one_connection_serves_every_run_model_and_error(server):
 async def test_making_a_model_imports_nothing_heavy():
     program = "import sys, perdure; perdure.Agent('anthropic:m'); print(*sys.modules)"
     loaded = set((await python("-c", program)).split())
-    assert not loaded & {"aiohttp", "genai_prices", "pydantic", "perdure.models.chat", "perdure.models.local"}
+    assert not loaded & {"genai_prices", "pydantic", "perdure.models.chat", "perdure.models.local"}

@@ -9,10 +9,11 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from functools import cached_property
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 from urllib.parse import urlsplit
 
 from perdure.models.deadline import Deadline
+from perdure.models.endpoint import NETWORK_ERRORS, Endpoint, Response
 from perdure.models.failures import classify
 from perdure.models.media import is_among, is_text, label
 from perdure.models.options import Options, address_of, check_options, from_environment
@@ -26,9 +27,6 @@ from perdure.types.deltas import ModelRetry
 from perdure.types.errors import ModelError
 from perdure.types.messages import MediaPart
 from perdure.types.text import clean
-
-if TYPE_CHECKING:
-    from perdure.models.endpoint import Endpoint, Response
 
 MAX_REPLY_BYTES = 128 << 20
 _MAX_ERROR_BYTES = 64 << 10
@@ -113,14 +111,14 @@ class HostedModel(Model):
                                 deadline.at = monotonic() + self._idle_timeout
                             elif not content.is_eof():
                                 deadline.shorten(_AFTER_CLOSE if reader.closed else _AFTER_STOP)
-                except _network_errors():
+                except NETWORK_ERRORS:
                     if reader.stop is None:
                         raise
                 _read_the_rest(reader, framer, response)
                 reply = reader.reply()
             except ModelError as error:
                 failure = error
-            except _network_errors() as error:
+            except NETWORK_ERRORS as error:
                 silent = type(error) is TimeoutError
                 failure = self._silence(bool(progress)) if silent else self._endpoint.failure(error)
             else:
@@ -173,8 +171,6 @@ class HostedModel(Model):
 
     @cached_property
     def _endpoint(self) -> Endpoint:
-        from perdure.models.endpoint import Endpoint  # aiohttp takes longer to import than all of perdure
-
         service, address = self.service, self._address
         if not address.netloc:
             raise ModelError(f"there is no address. Set {service.url_variables[0]}, or pass base_url.")
@@ -219,16 +215,10 @@ class HostedModel(Model):
         )
 
 
-def _network_errors() -> tuple[type[Exception], ...]:
-    from perdure.models.endpoint import NETWORK_ERRORS
-
-    return NETWORK_ERRORS
-
-
 async def _refusal(response: Response, deadline: Deadline) -> ModelError:
     said = b""
     deadline.shorten(_AFTER_STOP)
-    with suppress(*_network_errors()):  # the status says enough
+    with suppress(*NETWORK_ERRORS):  # the status says enough
         while len(said) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
             said += chunk
     return classify(said or response.reason, response.status, response.headers)
