@@ -40,7 +40,7 @@ class Postgres:
         self.port = free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="perdure-postgres-"))
         self._fsync = fsync
-        self._process = None
+        self.process = None
         self._made = 0
         self._as = {"cwd": self.folder}
         (self.folder / "password").write_text(PASSWORD)
@@ -69,8 +69,8 @@ class Postgres:
         settings |= {"fsync": self._fsync, "max_connections": 200}
         command = [program("postgres"), "-D", "data", *(f"--{name}={value}" for name, value in settings.items())]
         with open(self.folder / "log", "a") as log:
-            self._process = subprocess.Popen(tethered(command), stderr=log, **self._as)
-        while self._process.poll() is None:
+            self.process = subprocess.Popen(tethered(command), stderr=log, **self._as)
+        while self.process.poll() is None:
             try:
                 return self.sql("SELECT 1")
             except psycopg.OperationalError:
@@ -79,8 +79,8 @@ class Postgres:
 
     def stop(self):
         """With no checkpoint and no goodbye, as in a crash."""
-        self._process.send_signal(signal.SIGQUIT)
-        self._process.wait()
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
 
     def sql(self, statement, database="postgres"):
         return sql(self.url(database), statement)

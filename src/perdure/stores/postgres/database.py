@@ -87,7 +87,7 @@ class Database:
                 if (db is None or db.closed) and self._pool is pool:  # its other connections are likely dead too
                     _logger.warning("Lost the connection to %s, and will keep trying: %s", self.address, _line(error))
                     self._pool = None
-                    await pool.close(timeout=0)
+                    await pool.close(timeout=1)
                 raise
             finally:
                 if db is not None:

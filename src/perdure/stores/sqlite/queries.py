@@ -26,6 +26,10 @@ from perdure.stores.sqlite.owners import Owners
 from perdure.types.text import now_ms
 
 _INFO = "id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms"
+_UNFINISHED = """n IN (
+    SELECT n FROM sessions WHERE parent IS ? AND status = 'running'
+    UNION ALL SELECT session FROM inbox WHERE type != 'steered'
+)"""
 
 
 def _text(value: Any) -> str:
@@ -101,7 +105,7 @@ def listing(db: Connection, query: Query) -> tuple[str, list[Any]]:
     if query.after is not None:
         conditions.append(("n < ?", _row(db, query.after)[0]))
     if query.unfinished:
-        conditions.append(("(status = 'running' OR n IN (SELECT session FROM inbox WHERE type != ?))", "steered"))
+        conditions.append((_UNFINISHED, query.parent))
     where = " AND ".join(condition for condition, _ in conditions)
     sql = f"SELECT {_INFO} FROM sessions WHERE {where} ORDER BY n DESC LIMIT ?"
     return sql, [*(value for _, value in conditions), query.limit]

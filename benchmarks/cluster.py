@@ -1,0 +1,94 @@
+"""Turns a second on a cluster, and what each costs its parts. From the project's root: python -m benchmarks.cluster
+
+Everything runs on this machine: PostgreSQL with fsync on, Temporal's development server, the workers, the sender and
+a model server that answers at once. Linux only, since CPU time is read from /proc.
+"""
+
+import argparse
+import asyncio
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from perdure import Runtime
+from tests.cluster.fleet import Fleet, results_in
+from tests.support.chat_server import ChatServer, call
+from tests.support.postgres import Postgres, sql
+from tests.support.temporal import TemporalServer
+
+ROWS = "SELECT sum(n_tup_ins + n_tup_upd + n_tup_del) FROM pg_stat_user_tables"
+WAL = "SELECT pg_current_wal_insert_lsn() - '0/0'"
+WARM_UP = 10  # sessions
+
+
+def cpu_seconds(pid):
+    """Of a process and its children, living or not."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    total = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        try:
+            total += cpu_seconds(child)
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+    return total
+
+
+async def measure(postgres, temporal, workers, sessions, turns):
+    def script(body):
+        model.requests.clear()
+        step = results_in(body)
+        return ["Let me charge that.", call("charge", step=step)] if step < turns - 1 else "All done now."
+
+    async def converse(runtime):
+        output = await (await (await runtime.session(fleet.agent)).send("Go")).output()
+        assert output.status == "finished"
+
+    def readings():
+        parts = {"workers": [worker.pid for worker in fleet.workers]}
+        parts |= {"PostgreSQL": [postgres.process.pid], "Temporal": [temporal.process.pid]}
+        cpu = {name: sum(map(cpu_seconds, pids)) for name, pids in parts.items()}
+        model_cpu = time.clock_gettime(time.pthread_getcpuclockid(model._thread.ident))
+        return cpu | {"sender": time.process_time() - model_cpu, "seconds": time.perf_counter()}
+
+    store = postgres.new_database()
+    with (
+        ChatServer(script) as model,
+        tempfile.TemporaryDirectory() as folder,
+        Fleet(store, temporal.address, model, Path(folder)) as fleet,
+    ):
+        await asyncio.gather(*(fleet.add(f"--max-runs={100 // workers}") for _ in range(workers)))
+        async with Runtime(store, temporal=temporal.address) as runtime:
+            await asyncio.gather(*(converse(runtime) for _ in range(WARM_UP)))
+            ((wal_before,),), before = sql(store, WAL), readings()
+            await asyncio.gather(*(converse(runtime) for _ in range(sessions)))
+            after, ((wal_after,),) = readings(), sql(store, WAL)
+        for worker in fleet.workers:
+            worker.terminate()
+            worker.wait()
+
+    spent = {name: after[name] - before[name] for name in after}
+    measured, everything = sessions * turns, (sessions + WARM_UP) * turns
+    ((commits,),) = sql(store, "SELECT count(DISTINCT xmin::text) FROM entries")
+    ((rows,),) = sql(store, ROWS)
+    cells = [workers, turns, f"{measured / spent.pop('seconds'):.0f}"]
+    cells += [f"{seconds / measured * 1000:.1f}" for seconds in spent.values()]
+    cells += [f"{commits / everything:.2f}", f"{rows / everything:.1f}", f"{(wal_after - wal_before) / measured:.0f}"]
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+async def main(turns_in_all):
+    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. CPU (ms) and writes are for one turn.\n")
+    print(
+        "| Workers | Turns a prompt | Turns a second | Worker CPU | PostgreSQL CPU | Temporal CPU | Sender CPU ", end=""
+    )
+    print("| Journal commits | Rows written | WAL bytes |\n" + "|---" * 10 + "|")
+    with Postgres(fsync=True) as postgres, TemporalServer() as temporal:
+        for workers, turns in ((1, 20), (2, 20), (1, 1)):
+            await measure(postgres, temporal, workers, max(turns_in_all // max(turns, 10), 1), turns)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=4000, help="in all, for each row with long runs")
+    asyncio.run(main(parser.parse_args().turns))

@@ -1,0 +1,64 @@
+"""Whole runs on PostgreSQL with no Temporal, and sessions that move between stores."""
+
+import asyncio
+import threading
+
+import pytest
+
+from perdure import Agent, AgentInput, Runtime, tool
+from tests.stores.helpers import eventually
+from tests.support.chat_server import Reply, call
+from tests.support.postgres import Postgres
+
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
+
+
+async def test_a_restart_in_the_middle_of_a_call_only_delays_the_run(serve):
+    async def pay() -> str:
+        server.stop()
+        asyncio.get_running_loop().call_later(1.5, server.start)
+        return "paid"
+
+    with Postgres() as server:
+        async with Runtime(f"{server.new_database()}?lease_seconds=1") as runtime:
+            output = await Agent(serve(call("pay"), "Done").model(), tools=[pay]).run("Pay", runtime=runtime)
+    assert (output.value, [(used.name, used.success) for used in output.tools_used]) == ("Done", [("pay", True)])
+
+
+async def test_processes_that_all_resume_at_start_up_run_each_session_once(serve, postgres_url):
+    hold = threading.Event()
+    server = serve(lambda body: Reply(body["messages"][-1]["content"], hold=hold))
+    agent = Agent(server.model())
+    async with Runtime(postgres_url, grace=0) as leaving:
+        for name in "abcd":
+            await (await leaving.session(agent, name)).send(name)
+        await eventually(lambda: len(server.requests) == 4)
+    async with Runtime(postgres_url) as one, Runtime(postgres_url) as other:
+        found = await asyncio.gather(one.resume_unfinished(agent), other.resume_unfinished(agent))
+        hold.set()
+        assert [sorted([(await run.output()).value for run in runs]) for runs in found] == [list("abcd")] * 2
+    assert len(server.requests) == 8
+
+
+@pytest.mark.parametrize("direction", [1, -1], ids=["to-postgresql", "to-sqlite"])
+async def test_a_paused_session_moves_whole_and_carries_on(serve, sqlite_url, postgres_url, direction):
+    @tool(approval=True)
+    def pay() -> str:
+        return "paid"
+
+    server = serve(call("helper", task="Pay"), call("pay"), "Paid", "Done", "Next")
+    agent = Agent(server.model(), tools=[Agent(server.model(), name="helper", tools=[pay]).as_tool()])
+    source, target = (sqlite_url, postgres_url)[::direction]
+    async with Runtime(source) as old, Runtime(target) as new:
+        session = await old.session(agent, "s", metadata={"team": "a"})
+        await session.call(pay, key="step")
+        await (await session.send(AgentInput.binary(PNG))).output()
+        await session.send("Queued", key="queued")
+        await new.import_session(exported := await session.export())
+        moved = await new.session(agent, "s")
+        assert await moved.export() == exported
+        assert [info.id for info in await new.sessions(status="paused", metadata={"team": "a"})] == ["s"]
+        await moved.approve(moved.pending[0].id)
+        assert (await (await moved.resume()).output()).value == "Done"
+        assert (await (await moved.send("Queued", key="queued")).output()).value == "Next"
+    assert server.requests[3]["messages"][0] == server.requests[0]["messages"][0]
