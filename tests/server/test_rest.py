@@ -215,6 +215,7 @@ def test_bad_requests_name_their_cause(serve, start):
         (client.post("/v1/sessions"), 400, "Choose from: a, b"),
         (client.post("/v1/sessions", json={"agent": "c"}), 404, "no agent 'c'"),
         (client.post(runs, json={"input": "Hi", "wiat": 1}), 400, "wiat"),
+        (client.post(runs, json={"input": 3}), 400, "input: must be text"),
         (client.post(runs, json={"input": [{"type": "video"}]}), 400, "video"),
         (client.post(runs, content='{"input": ', headers=as_json), 400, "not JSON"),
         (client.post(runs, content='{"input": {"a": NaN}}', headers=as_json), 400, "nan"),

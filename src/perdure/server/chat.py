@@ -148,7 +148,8 @@ def _explain(service: Service, run: Run[Any], error: AgentError) -> Refusal:
     if isinstance(error, RunError):
         return _unfinished(run, "run_failed", f"failed: {error}")
     cause = service.explain(error)
-    return _unfinished(run, cause.code, f"is held up, and will be resumed: {cause}")
+    why = "goes on when the server, which is stopping, is back" if service.is_stopping else f"is held up: {cause}"
+    return _unfinished(run, cause.code, why)
 
 
 def _unfinished(run: Run[Any], code: str, why: str) -> Refusal:

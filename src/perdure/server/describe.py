@@ -41,6 +41,8 @@ async def run_of(service: Service, session: AnySession, run_id: str, wait: float
     with service.waiting(), suppress(TimeoutError):
         async with asyncio.timeout(wait), aclosing(session.events(head, follow=True)) as events:
             async for event in events:
+                if isinstance(event.data, RunStarted) and event.data.run_id == run_id:
+                    run.status = "running"  # all that can be said if the server stops first
                 if isinstance(event.data, RunEnded | RunPaused) and event.data.run_id == run_id:
                     break
     return run if service.is_stopping else await _read_run(service, session, run_id)

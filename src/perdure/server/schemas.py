@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
 from fastapi import Header, Path
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
+from pydantic_core import PydanticCustomError
 
 from perdure.journal.entries import SessionStatus
 from perdure.types.input import AgentInput
@@ -30,6 +39,14 @@ class Prompt(_Request):
     input: str | list[str | dict[str, Any]] | dict[str, Any] = Field(
         description="Text, a list of content parts such as OpenAI's, or a JSON object."
     )
+
+    @field_validator("input", mode="wrap")
+    @classmethod
+    def _with_one_complaint(cls, value: object, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:  # which would list how it fails to be each of them
+            raise PydanticCustomError("input", "must be text, a list of content parts or a JSON object") from None
 
     def to_input(self) -> AgentInput:
         return AgentInput.multimodal(self.input) if isinstance(self.input, list) else AgentInput.of(self.input)
