@@ -43,6 +43,6 @@ export class Composer {
     this.send.textContent = isActive ? "Queue" : "Send";
     this.field.disabled = !(isServed || isActive);
     if (isActive) this.field.placeholder = isServed ? "Steer this run, or queue a message" : "Steer this run";
-    else this.field.placeholder = isServed ? `Message ${agent}` : `To send to ${agent}, start the server with --agent`;
+    else this.field.placeholder = isServed ? `Message ${agent}` : "Nothing can be sent: its agent is not served here";
   }
 }

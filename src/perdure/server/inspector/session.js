@@ -168,7 +168,7 @@ export class SessionView {
   }
 
   #drawBanners() {
-    const { status, agent, parent, id } = this.session;
+    const { status, agent, parent } = this.session;
     const unknown = [...this.transcript.element.querySelectorAll('.call[data-state="unknown"]')];
     if (!hasChanged(this.#banners, [status, unknown.length, this.#isLost])) return;
     const banner = (state, words, label, onclick) =>
@@ -186,7 +186,7 @@ export class SessionView {
       !parent &&
         !isServed &&
         status === "running" &&
-        banner("queued", `${agent} is not served here. If nothing else is running it, use: perdure resume ${id}`),
+        banner("queued", "Its agent is not served here. If no other process is running it, use “perdure resume”."),
     );
   }
 }
