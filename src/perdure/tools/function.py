@@ -75,6 +75,8 @@ class FunctionTool(Tool, Generic[P, R]):
     def parameters(self) -> dict[str, Any]:
         try:
             return schema_of(self._adapter)
+        except ConfigError as error:
+            raise ConfigError(f"The parameters of the tool {self.name} cannot be read: {error}") from None
         except Exception as error:
             raise ConfigError(
                 f"The parameters of the tool {self.name} cannot be described to a model: "
@@ -106,6 +108,7 @@ class FunctionTool(Tool, Generic[P, R]):
         bound: FunctionTool[..., R] = object.__new__(FunctionTool)
         method = function.__get__(instance, owner)
         vars(bound).update(vars(self), function=method, signature=Signature(method))
+        bound.signature.local_names |= self.signature.local_names
         return bound
 
 

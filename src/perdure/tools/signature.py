@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import sys
 import typing
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from perdure.context import AgentContext
@@ -56,6 +58,37 @@ def _is_context(parameter: _Parameter) -> bool:
     return any(isinstance(one, type) and issubclass(one, AgentContext) for one in candidates)
 
 
+def _local_names(function: Any, hints: list[Any]) -> dict[str, Any]:
+    """What hints that are strings may mean, other than globals: names of the function or class that defines this one.
+
+    Python keeps no link to those, so they are looked for on the stack, where that scope is while it makes its tools.
+    """
+    owner = innermost(function)
+    wanted = {name for hint in hints if isinstance(hint, str) for name in re.findall(r"\w+", hint)}
+    path, _, _ = getattr(owner, "__qualname__", type(owner).__qualname__).rpartition(".")
+    if not (wanted and path):
+        return {}
+    found: dict[str, Any] = {}
+    if inspect.ismethod(owner):
+        members = {name: inspect.getattr_static(owner.__self__, name, None) for name in wanted}
+        found = {name: member for name, member in members.items() if inspect.isclass(member)}
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        is_around = f"{path}.".startswith(f"{frame.f_code.co_qualname}.")
+        if is_around and frame.f_globals.get("__name__") == getattr(owner, "__module__", None):
+            scope, outer = frame.f_locals, frame.f_globals.keys() | frame.f_builtins.keys()
+            known = {name: scope[name] for name in wanted if name in scope}
+            found = {name: one for name, one in known.items() if name not in outer or _may_be_hint(one)} | found
+        frame = frame.f_back
+    return found
+
+
+def _may_be_hint(value: object) -> bool:
+    """A method or a variable that merely shares a type's name, such as `list` or `date`, must not hide it."""
+    is_typing = type(value).__module__ in ("types", "typing", "typing_extensions")
+    return is_typing or inspect.isclass(value) or inspect.ismodule(value)
+
+
 class Signature:
     """How to call a function with the context and with arguments by name."""
 
@@ -70,6 +103,9 @@ class Signature:
         self._positional = [one.name for one in named if one.kind is _Parameter.POSITIONAL_ONLY]
         self.takes_any = any(one.kind is _Parameter.VAR_KEYWORD for one in every)
         self.parameters = {one.name: one for one in named if one.name != self._context}
+        self.local_names = _local_names(
+            function, [self._returns, *(one.annotation for one in self.parameters.values())]
+        )
 
     def bind(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Positional and keyword arguments: those of `arguments` that the function takes, and the context."""
@@ -104,6 +140,7 @@ class Signature:
         scope = getattr(owner, "__globals__", None) or vars(inspect.getmodule(owner) or typing)
         holder = type("Holder", (), {"__annotations__": {"hint": hint}})
         try:
-            return typing.get_type_hints(holder, scope, {}, include_extras=True)["hint"]
+            return typing.get_type_hints(holder, scope, self.local_names, include_extras=True)["hint"]
         except NameError as error:
-            raise ConfigError(f"{describe(error)}; define or import that type at the top of its module") from None
+            remedy = "Import that type at the top of its module, or apply @tool where the type is defined."
+            raise ConfigError(f"{describe(error)}. {remedy}") from None
