@@ -2,7 +2,7 @@ import asyncio
 import datetime
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, SecretStr
 
 from perdure import Agent, AgentContext, Runtime, ToolError, UnknownOutcomeError, tool
 from perdure.outputs import TextOutputModel
@@ -85,3 +85,27 @@ async def test_a_stopped_step_has_an_unknown_outcome(session, how):
     gate.opened.set()
     with pytest.raises(UnknownOutcomeError):
         await session.call(gate.wait, key="k")
+
+
+class Account(BaseModel):
+    user_id: int = Field(alias="userId")
+
+
+async def test_objects_reach_a_step_and_come_back_unchanged(session):
+    def upload(data: bytes, account: Account, token: SecretStr) -> tuple[bytes, Account, int]:
+        return data, account, len(token.get_secret_value())
+
+    arguments = {"data": b"\xff\xfe\0", "account": Account(userId=7), "token": SecretStr("hunter2")}
+    for _ in range(2):
+        assert await session.call(upload, arguments, key="k") == (b"\xff\xfe\0", Account(userId=7), 7)
+    assert "hunter2" not in await session.export()
+
+
+async def test_a_step_goes_on_while_anyone_waits_for_it(session):
+    gate = Gate()
+    first, second = (asyncio.create_task(session.call(gate.wait, key="k")) for _ in range(2))
+    await gate.entered.wait()
+    first.cancel()
+    await asyncio.wait([first])
+    gate.opened.set()
+    assert await second == "waited"

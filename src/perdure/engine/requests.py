@@ -151,11 +151,13 @@ async def stop(driver: Driver, run_id: str, cause: e.Cause | None = None) -> Non
 
 @asynccontextmanager
 async def attended(driver: Driver, ticket: RunTicket) -> AsyncIterator[None]:
-    """For a run that lasts only as long as its caller waits for it."""
+    """For a run that lasts only as long as some caller waits for it."""
+    ticket.attendants += 1
     try:
         yield
     finally:
-        if not ticket.is_done and not driver.host.is_closing:
+        ticket.attendants -= 1
+        if not (ticket.is_done or ticket.attendants or driver.host.is_closing):
             with suppress(AgentError):
                 await stop(driver, ticket.run_id, "cancellation")
                 driver.finish(ticket, SessionError("The run's caller has gone"))

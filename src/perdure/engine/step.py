@@ -7,8 +7,9 @@ timeout and reconciliation as any other call, and steps can run side by side.
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -29,6 +30,7 @@ from perdure.types.errors import ConfigError, ToolError, UnknownOutcomeError
 from perdure.types.jsonable import jsonable
 from perdure.types.messages import Message, StopReason, ToolCallPart, Usage
 from perdure.types.settings import AgentConfig, Compaction, Limits
+from perdure.types.text import clean_json
 
 
 class _Asker(Model):
@@ -49,18 +51,20 @@ class _Asker(Model):
 class _Step(Tool):
     """The tool with no approval, with one idempotency key for all attempts, and with its result as exact JSON."""
 
-    def __init__(self, tool: Tool, idempotency_key: str) -> None:
+    def __init__(self, tool: Tool, idempotency_key: str, given: Arguments) -> None:
         self.name, self.repeatable, self.timeout = tool.name, tool.repeatable, tool.timeout
         self.error: Exception | None = None
         self._tool = tool
         self._key = idempotency_key
+        self._given = given
 
     @property
     def parameters(self) -> dict[str, Any]:
         return self._tool.parameters
 
     def validate(self, arguments: dict[str, Any]) -> Arguments:
-        return self._tool.validate(arguments)
+        """A step that is carried on keeps the arguments that it started with, whatever it is given now."""
+        return self._given if arguments == self._given.json else self._tool.validate(arguments)
 
     async def run(self, ctx: AgentContext[Any], arguments: Any) -> str:
         try:
@@ -72,6 +76,17 @@ class _Step(Tool):
     async def reconcile(self, ctx: AgentContext[Any], arguments: Any) -> str | None:
         answer = await self._tool.reconcile(ctx._derive(idempotency_key=self._key), arguments)
         return None if answer is None else _pack(answer)
+
+
+def _checked(tool: Tool, arguments: dict[str, Any]) -> Arguments:
+    """The caller's objects reach the tool as they are, since JSON would change some: bytes, secrets, aliased fields."""
+    if not isinstance(arguments, Mapping):
+        raise ConfigError(f"A step's arguments are a dictionary, by name, not a {type(arguments).__name__}")
+    written = clean_json(jsonable(arguments))
+    if isinstance(tool, FunctionTool):
+        with suppress(ValueError):
+            return Arguments(written, tool._adapter.validate_python(arguments))
+    return Arguments(written, tool.validate(written).value)
 
 
 def _pack(value: Any) -> str:
@@ -92,18 +107,20 @@ def _unpack(tool: Tool, text: str) -> Any:
         return from_api(stored["output"])
     if isinstance(tool, FunctionTool):
         with suppress(Exception):  # a hint that pydantic cannot use, or that the function does not keep to
-            return TypeAdapter(tool.signature.return_type()).validate_json(to_json(stored["value"]))
+            one_of: Any = GenericAlias(list, tool.signature.return_type())  # a model would refuse the config
+            adapter = TypeAdapter(one_of, config={"val_json_bytes": "base64"})
+            return adapter.validate_json(to_json([stored["value"]]), by_name=True)[0]
     return stored["value"]
 
 
 async def call_step(caller: Driver, binding: Binding | None, tool: Tool, arguments: dict[str, Any], key: str) -> Any:
     if isinstance(tool, Delegate):
         raise ConfigError("An agent is made a step with agent.run(…, runtime=, session=, key=), not with session.call")
-    tool.validate(arguments := jsonable(arguments))
+    given = _checked(tool, arguments)
     step_id, metadata = requests.step_id(caller, key), {"idempotency_key": f"call_{os.urandom(12).hex()}"}
     driver = await caller.host.open(step_id, NewSession(SessionInfo(step_id, tool.name, "new", metadata, caller.id)))
     driver.caller, driver.live.context.session_id, driver.live.context._parent = caller, caller.id, caller.live.context
-    step = _Step(tool, driver.info.metadata["idempotency_key"])
+    step = _Step(tool, driver.info.metadata["idempotency_key"], given)
 
     run, result = driver.log.state.run, await _latest_result(driver)
     attempt = int(run.id) if run else 1
@@ -117,7 +134,7 @@ async def call_step(caller: Driver, binding: Binding | None, tool: Tool, argumen
     caller.steps.add(driver)
     try:
         async with requests.attended(driver, ticket):
-            await requests.send(driver, ticket, Message.user(to_json(arguments).decode()), retry=True)
+            await requests.send(driver, ticket, Message.user(to_json(given.json).decode()), retry=True)
             await ticket.wait()
     finally:
         caller.steps.discard(driver)

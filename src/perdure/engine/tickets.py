@@ -44,6 +44,7 @@ class RunTicket(Ticket):
         self.variables = contextvars.copy_context()  # tools see those of whoever sent the prompt
         self.cause: Exception | None = None  # of a failure in this process
         self.ending: RunEnded | RunPaused | None = None  # if it came while this ticket waited
+        self.attendants = 0  # callers with the last of whom the run stops
         self.last = 0  # once done, the journal's length at that moment
         self._bus: EventBus | None = None  # set while the run is the one whose events flow
         self._feeds: list[weakref.ref[Subscription]] = []
