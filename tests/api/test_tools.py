@@ -2,6 +2,7 @@ import asyncio
 import datetime
 import functools
 import threading
+import uuid
 from enum import Enum
 from typing import Literal
 
@@ -277,3 +278,27 @@ def test_a_parameter_that_is_not_data_is_refused():
 
     with pytest.raises(ConfigError, match=r"ctx\.deps"):
         Agent("openai:x", tools=[query])
+
+
+class Payment(BaseModel):
+    amount: float
+    reference: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+@pytest.mark.parametrize(("again", "status"), [(10.0, "paused"), ("10", "paused"), (11, "finished")])
+async def test_a_repeat_is_known_despite_a_fresh_default_and_another_spelling(serve, again, status):
+    @tool(timeout=0.01)
+    async def pay(payments: list[Payment]):
+        await asyncio.sleep(5)
+
+    server = serve(call("pay", payments=[{"amount": 10}]), call("pay", payments=[{"amount": again}]), "done")
+    assert (await Agent(server.model(), tools=[pay]).run("go")).status == status
+
+
+async def test_the_model_is_told_what_failed_in_a_task_group(serve):
+    async def fetch():
+        raise ExceptionGroup("unhandled errors in a TaskGroup", [KeyError("a"), OSError("b")])
+
+    server = serve(call("fetch"), "done")
+    await Agent(server.model(), tools=[fetch]).run("go")
+    assert results(server.requests[-1]) == ["KeyError: 'a'; OSError: b"]

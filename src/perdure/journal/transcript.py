@@ -139,7 +139,17 @@ def parse_arguments(text: str) -> dict[str, Any]:
 def fingerprints(call: ToolCallPart, validated: dict[str, Any]) -> set[str]:
     """What identifies a call as the same call again.
 
-    The arguments as written count too, since validation may fill in a fresh default, such as the time.
+    Validation may fill in a fresh default, such as the time. So the arguments that were written count by themselves
+    too, both as they were written and as they were validated.
     """
-    forms = (validated, parse_arguments(call.arguments))
+    written = parse_arguments(call.arguments)
+    forms = (validated, written, _without_defaults(validated, written))
     return {hashlib.sha256(msgspec.json.encode((call.name, form), order="sorted")).hexdigest()[:32] for form in forms}
+
+
+def _without_defaults(validated: Any, written: Any) -> Any:
+    if isinstance(validated, dict) and isinstance(written, dict):
+        return {key: _without_defaults(validated.get(key, value), value) for key, value in written.items()}
+    if isinstance(validated, list) and isinstance(written, list) and len(validated) == len(written):
+        return list(map(_without_defaults, validated, written))
+    return validated

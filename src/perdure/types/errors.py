@@ -119,4 +119,6 @@ def describe(error: BaseException) -> str:
     """An exception in one line. perdure's own messages stand alone; others need their type."""
     if isinstance(error, AgentError):
         return str(error)
+    if isinstance(error, BaseExceptionGroup):  # its own text only counts them
+        return "; ".join(map(describe, error.exceptions))
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
