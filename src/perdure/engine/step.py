@@ -64,7 +64,9 @@ class _Step(Tool):
 
     def validate(self, arguments: dict[str, Any]) -> Arguments:
         """A step that is carried on keeps the arguments that it started with, whatever it is given now."""
-        return self._given if arguments == self._given.json else self._tool.validate(arguments)
+        if arguments == self._given.json:
+            return self._given
+        return Arguments(arguments, self._tool.validate(arguments).value)
 
     async def run(self, ctx: AgentContext[Any], arguments: Any) -> str:
         try:
