@@ -20,11 +20,11 @@ from perdure.run import Output, Run
 from perdure.runtime import Runtime
 from perdure.session import Deps
 from perdure.tools.base import Tool, Toolset
-from perdure.types.errors import ConfigError
+from perdure.types.errors import ConfigError, SessionError
 from perdure.types.event import AgentEvent
 from perdure.types.input import AgentInput
 from perdure.types.output import AgentOutput
-from perdure.types.settings import AgentConfig, Compaction, ContextConfig, Limits, ThinkingLevel
+from perdure.types.settings import AgentConfig, Compaction, ContextConfig, Limits, ThinkingLevel, require_kind
 from perdure.types.text import require_name
 
 if TYPE_CHECKING:
@@ -92,14 +92,10 @@ class Agent(Definition, Generic[Output, Deps]):
             thinking_level, model = thinking_level or model.thinking_level, model.model
         if not (isinstance(instructions, str) or callable(instructions)):
             raise ConfigError(f"instructions must be a string or a function, not {type(instructions).__name__}")
-        for kind, value in (
-            (Limits, limits),
-            (Hooks, hooks),
-            (Compaction, compaction),
-            (ContextConfig, context_config),
-        ):
-            if not (value is None or isinstance(value, kind)):
-                raise ConfigError(f"Expected {kind.__name__}(…), not {type(value).__name__}")
+        require_kind("limits", limits, Limits)
+        require_kind("hooks", hooks, Hooks)
+        require_kind("compaction", compaction, Compaction)
+        require_kind("context_config", context_config, ContextConfig)
         named = cache(resolve_model)
         super().__init__(
             require_name(name, "An agent's name"),
@@ -153,6 +149,8 @@ class Agent(Definition, Generic[Output, Deps]):
         runtime, session_id, key = options.get("runtime"), options.get("session"), options.get("key")
         if (session_id is not None and runtime is None) or (key is not None and session_id is None):
             raise ConfigError("A key belongs to a session, and a session to a runtime: give runtime= and session=")
+        require_kind("runtime", runtime, Runtime)
+        require_kind("context", context := options.get("context"), AgentContext)
         if runtime is None:
             runtime = Runtime()
             runtime._keeps_sessions = False
@@ -162,13 +160,16 @@ class Agent(Definition, Generic[Output, Deps]):
             deps=options.get("deps"),
             approve=options.get("approve"),
             history=options.get("history"),
-            context=options.get("context"),
         )
         driver = session._driver
         ticket = requests.expect_run(driver, requests.run_id_for(key), session._bound)
+        if context not in (None, ticket.context) and ticket.is_flowing:
+            raise SessionError(f"The run {ticket.run_id!r} is under way, so it cannot be given another context")
+        ticket.context = ticket.context or context
         feed = ticket.feed(driver.live.context._bus) if is_read else None
         async with requests.attended(driver, ticket):
-            yield Run(driver, ticket, feed if await requests.send(driver, ticket, message, retry=True) else None)
+            is_new = await requests.send(driver, ticket, message, retry=True)
+            yield Run(session, driver, ticket, feed if is_new else None)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise FrozenInstanceError("An Agent is frozen. Make another, or change one session with session.edit().")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator
-from typing import Generic, cast
+from typing import TYPE_CHECKING, Any, Generic, cast
 
 from typing_extensions import TypeVar
 
@@ -18,6 +19,9 @@ from perdure.types.errors import RunError
 from perdure.types.event import AgentEvent
 from perdure.types.output import AgentOutput
 
+if TYPE_CHECKING:
+    from perdure.session import Session
+
 Output = TypeVar("Output", default=str)
 _KEPT_UNREAD = 1_000  # events, once it looks as if only the output is wanted
 
@@ -25,15 +29,19 @@ _KEPT_UNREAD = 1_000  # events, once it looks as if only the output is wanted
 class Run(Generic[Output]):
     """Iterate over it for its events, or await `output()`. The run goes on whether or not anyone does."""
 
-    def __init__(self, driver: Driver, ticket: RunTicket, feed: Subscription | None) -> None:
+    def __init__(
+        self, session: Session[Any, Any], driver: Driver, ticket: RunTicket, feed: Subscription | None
+    ) -> None:
         self.id = ticket.run_id
         self.session_id = driver.id
+        self._session = session
         self._driver = driver
         self._ticket = ticket
         self._feed = feed  # every event so far, for the first reader
 
     async def output(self) -> AgentOutput[Output]:
         """Wait until the run finishes, pauses or is interrupted. Raises `RunError` if it fails."""
+        await self._come_here()
         if self._feed is not None:
             self._feed.buffer = _KEPT_UNREAD
         await self._ticket.wait()
@@ -45,10 +53,11 @@ class Run(Generic[Output]):
 
     async def withdraw(self) -> bool:
         """Take the prompt back if it is still queued, and say whether it was."""
-        return await requests.withdraw(self._driver, self.id)
+        return await self._session.withdraw(self.id)
 
     async def __aiter__(self) -> AsyncGenerator[AgentEvent, None]:
         """All of the run's events. A later reader gets the past from the journal, each reply's text in one delta."""
+        await self._come_here()
         driver, ticket = self._driver, self._ticket
         feed, self._feed = self._feed, None
         if feed is None or feed.missed:
@@ -67,6 +76,13 @@ class Run(Generic[Output]):
             yield feed._events.popleft()
         if ticket.ending is None or (type(ticket.ending) is RunEnded and ticket.ending.status == "failed"):
             await self.output()
+
+    async def _come_here(self) -> None:
+        """The run may have been sent from another event loop, which may since have ended."""
+        ticket = self._ticket
+        if self._driver.host.loop is not asyncio.get_running_loop() and not (ticket.is_done and ticket.error is None):
+            driver = await self._session._here()
+            self._driver, self._ticket, self._feed = driver, await requests.join(driver, ticket), None
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of session {self.session_id!r}>"

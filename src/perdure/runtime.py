@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from perdure.context import AgentContext
 from perdure.editing import opening_entries
 from perdure.engine import requests
-from perdure.engine.definition import Approver, Binding
+from perdure.engine.definition import Approver, Binding, Definition
 from perdure.engine.driver import Driver
 from perdure.engine.host import DepsFactory, Host, new_session
 from perdure.journal.entries import Entry, SessionStatus
@@ -24,7 +24,7 @@ from perdure.stores import open_store
 from perdure.types.conversation import ConversationState
 from perdure.types.errors import ConfigError, SessionError
 from perdure.types.messages import Message
-from perdure.types.settings import require_number
+from perdure.types.settings import require_kind, require_number
 from perdure.types.text import require_name
 from perdure.types.wire import json_object
 
@@ -88,8 +88,11 @@ class Runtime:
         context: AgentContext[Deps] | None = None,
     ) -> Session[Output, Deps]:
         """Open a session, or create it. `metadata` and `history` count only when it is created."""
-        if isinstance(agent, str):
+        if not isinstance(agent, Definition):
             raise ConfigError("runtime.session takes an agent and then an id; runtime.open(id) needs no agent")
+        if not (approve is None or callable(approve)):
+            raise ConfigError("approve takes a function of the call, such as `lambda call: True`")
+        require_kind("context", context, AgentContext)
         info = SessionInfo(_id_or_new(id), agent.name, metadata=json_object(metadata or {}, "metadata"))
         driver = await self._host().open(info.id, new_session(info, opening_entries(history)))
         if context is not None:
@@ -138,6 +141,8 @@ class Runtime:
         """Store what `Session.export` wrote, under its own id or a new one, and open it without an agent."""
         from perdure.engine.transfer import parse_export
 
+        if not isinstance(data, str | bytes):
+            raise ConfigError(f"import_session takes an export's text or bytes, not a {type(data).__name__}; read it")
         sessions = parse_export(data, None if id is None else _id_or_new(id))
         return Session(self, await self._add(sessions), None)
 

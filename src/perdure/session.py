@@ -132,7 +132,7 @@ class Session(Generic[Output, Deps]):
         driver, message = await self._here(), AgentInput.of(input).to_message()
         ticket = requests.expect_run(driver, requests.run_id_for(key), self._bound)
         feed = ticket.feed(driver.live.context._bus)
-        return Run(driver, ticket, feed if await requests.send(driver, ticket, message) else None)
+        return Run(self, driver, ticket, feed if await requests.send(driver, ticket, message) else None)
 
     async def resume(self) -> Run[Output]:
         """Carry on a paused, crashed or queued run, or retry a failed one. Otherwise give the last run."""
@@ -158,7 +158,7 @@ class Session(Generic[Output, Deps]):
         else:
             driver.finish(ticket)
             feed = None
-        return Run(driver, ticket, feed)
+        return Run(self, driver, ticket, feed)
 
     async def steer(self, input: object) -> None:
         """Add a message, which the model reads at the next turn boundary: in this run, or else in the next."""

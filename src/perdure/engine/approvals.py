@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING
 
 from perdure.hooks import Allow, Ask, Deny, Rewrite
@@ -31,7 +32,7 @@ async def ask_approver(execution: Execution, pending: list[PendingCall]) -> bool
         execution.clock.stop()
         execution.live.move_to(AgentState.PAUSED)
         try:
-            decision = decision_of(call, await call_user(execution.approve, call))
+            decision = decision_of(call, await call_user(execution.approve, copy.deepcopy(call)))
         finally:
             execution.live.move_to(AgentState.EXECUTING)
         if decision is not None:

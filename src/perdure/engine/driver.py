@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from perdure.context import AgentContext
+from perdure.context.bus import EventBus
 from perdure.engine import inbox
 from perdure.engine.closing import abandon_run
 from perdure.engine.definition import Binding
@@ -54,6 +55,7 @@ class Driver:
         self._has_news = False
         self._nudge: asyncio.Event | None = None
         self._stop_watching: Callable[[], None] | None = None
+        self._loan: tuple[RunTicket, AgentContext[Any], EventBus | None, bool] | None = None
 
     def adopt(self, context: AgentContext[Any], send: Callable[..., None] | None = None) -> None:
         """Run under a context that the caller has made."""
@@ -63,6 +65,25 @@ class Driver:
         is_stored = self.host.is_stored
         self.live.use(context._derive(session_id=context.session_id or self.id, _json_only=is_stored), send)
         self.owns_context = False
+
+    def _borrow_context(self, ticket: RunTicket) -> None:
+        """A context that was given to one run, with its interrupt and its `deps`, must not reach the next."""
+        if ticket.context is not None and not (ticket.is_done or self._loan or self.execution):
+            self._loan = (ticket, self.live.context, self.live._bus.upstream, self.owns_context)
+            self.adopt(ticket.context)
+
+    def _return_context(self, ticket: RunTicket) -> None:
+        if self._loan is not None and self._loan[0] is ticket:
+            values = self.live.context._values.copy()
+            _, self.live.context, self.live._bus.upstream, self.owns_context = self._loan
+            self._loan = None
+            self.live.context._values.clear()
+            self.live.context._values.update(values)
+
+    def let_flow(self, ticket: RunTicket) -> None:
+        """The session's events are this ticket's from now on."""
+        self._borrow_context(ticket)
+        ticket.flow(self.live.context._bus)
 
     @property
     def is_cancelled(self) -> bool:
@@ -112,6 +133,10 @@ class Driver:
         except asyncio.CancelledError:
             error = self.host.closed_error(self.id)
             raise
+        except BaseException as raised:  # such as `sys.exit()` in a hook, or `pytest.fail()` in a tool
+            error = raised
+            if not self._tickets():
+                raise
         finally:
             self.task = None
             self.rest(error or (self.host.closed_error(self.id) if self.host.is_closing else None))
@@ -212,7 +237,8 @@ class Driver:
         return self.binding if is_same_agent or any(one.is_posted for one in self.runs.values()) else None
 
     async def _execute(self, run_id: str, binding: Binding) -> None:
-        ticket = self.runs.get(run_id)
+        if ticket := self.runs.get(run_id):
+            self._borrow_context(ticket)
         self.live.source = binding.agent.name
         self.execution = Execution(self, binding, run_id)
         try:
@@ -225,7 +251,7 @@ class Driver:
 
     def _publish(self, seq: int, entry: e.Entry) -> None:
         if isinstance(entry, _BEGINNINGS) and (ticket := self.runs.get(entry.run_id)):
-            ticket.flow(self.live.context._bus)
+            self.let_flow(ticket)
         self.live.publish(seq, entry, is_ours=self.execution is not None)
         if isinstance(entry, _ENDINGS) and (ticket := self.runs.get(entry.run_id)):
             ticket.ending = entry
@@ -251,6 +277,7 @@ class Driver:
         if isinstance(ticket, RunTicket):
             ticket.last = self.log.stored
             del self.runs[ticket.run_id]
+            self._return_context(ticket)
         elif ticket is self.compaction:
             self.compaction = None
         else:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
 from contextvars import ContextVar
 from inspect import isawaitable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from perdure.context import AgentContext
 from perdure.context.signal import Signal
@@ -31,6 +31,14 @@ if TYPE_CHECKING:
     from perdure.engine.driver import Driver
 
 current: ContextVar[Execution | None] = ContextVar("perdure_execution", default=None)
+
+
+class _Resources(AsyncExitStack):
+    """A `deps` factory sees what ends a run, but cannot swallow it."""
+
+    async def __aexit__(self, *details: Any) -> Literal[False]:
+        await super().__aexit__(*details)
+        return False
 
 
 class Execution:
@@ -91,17 +99,22 @@ class Execution:
         signal.listen(self._on_signal)
         try:
             await self.commit()
-            async with AsyncExitStack() as resources:
+            async with _Resources() as resources:
                 await self._prepare(resources)
                 ending = await run_loop(self)
                 self.tracer.ends_with(ending)
         except asyncio.CancelledError:
-            if not self.is_stopping or self.driver.is_cancelled:
+            assert task is not None
+            if self.driver.is_cancelled or (not self.is_stopping and (task.cancelling() or log.is_broken)):
                 signal.set_alone()
                 raise  # like a crash, this leaves the run to be resumed
-            assert task is not None
             task.uncancel()
-            ending = self._failure(self.limit_reached) if self.limit_reached else None
+            if self.is_stopping:
+                ending = self._failure(self.limit_reached) if self.limit_reached else None
+            else:
+                ending = self._failure(
+                    AgentError("A hook or callback raised CancelledError, though nothing had stopped")
+                )
         except Exception as error:
             if log.is_broken or self._only_suspends(error):
                 if not log.is_broken:
@@ -212,7 +225,7 @@ class Execution:
 
     async def compact_on_request(self) -> None:
         """For a session in which nothing is running."""
-        async with AsyncExitStack() as resources:
+        async with _Resources() as resources:
             await self._prepare(resources)
             await self._compact_now()
 

@@ -20,12 +20,15 @@ _CLEAN_UP_SECONDS = 10
 class Portal:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._is_closing = False
         self._thread = threading.Thread(target=self._serve, name="perdure-loop", daemon=True)
         self._thread.start()
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop):  # which cancels and finalises what is left
-            self._loop.run_forever()
+            while not self._is_closing:
+                with suppress(SystemExit, KeyboardInterrupt):  # raised by user code, and passed on to its own caller
+                    self._loop.run_forever()
 
     @property
     def is_here(self) -> bool:
@@ -50,12 +53,15 @@ class Portal:
                 concurrent.futures.wait([outcome], _CLEAN_UP_SECONDS)
 
     def close(self) -> None:
+        self._is_closing = True
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(_CLEAN_UP_SECONDS)
 
 
 _portals: dict[int, Portal] = {}  # by process, since a thread does not survive a fork
+# Set for all that is started by async code which has called `run_sync` on the portal's own loop, and so blocks it.
+_is_blocked = contextvars.ContextVar("perdure_portal_is_blocked", default=False)
 
 
 def run_blocking(work: Awaitable[T]) -> T:
@@ -63,12 +69,13 @@ def run_blocking(work: Awaitable[T]) -> T:
         made = contextvars.Context().run(Portal)
         if (portal := _portals.setdefault(pid, made)) is not made:
             made.close()
-    if not portal.is_here:
+    if not (portal.is_here or _is_blocked.get()):
         return portal.run(work)
-    spare = Portal()  # async code on the portal's own loop is blocking it
+    spare, token = Portal(), _is_blocked.set(True)
     try:
         return spare.run(work)
     finally:
+        _is_blocked.reset(token)
         spare.close()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 
+from perdure.context.bus import Subscription
 from perdure.engine.driver import Driver
 from perdure.engine.log import entries_of
 from perdure.engine.tickets import RunTicket
@@ -70,7 +71,8 @@ async def follow(driver: Driver, after: int) -> AsyncGenerator[AgentEvent, None]
         refresher.notify()
         is_first = True
         while driver.live.state != AgentState.SHUTDOWN:
-            feed, last = driver.live.context.subscribe(), driver.log.stored
+            bus, last = driver.live._bus, driver.log.stored  # not the context's, which other sessions may share
+            bus.add(feed := Subscription(bus))
             opening, is_first = driver.live.text_so_far() if is_first else [], False
             async for event in stored_events(driver, after, last):
                 yield event

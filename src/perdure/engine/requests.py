@@ -46,10 +46,28 @@ def carry_on(driver: Driver, ticket: RunTicket) -> None:
     """Set the driver to work for this ticket."""
     ticket.is_posted = True
     if (run := driver.log.state.active_run) and run.id == ticket.run_id and run.start <= driver.log.stored:
-        ticket.flow(driver.live.context._bus)
+        driver.let_flow(ticket)
     if not ticket.is_done:
         driver.log.inbox_has_changed = True
         driver.wake()
+
+
+async def _finish_if_over(driver: Driver, ticket: RunTicket) -> None:
+    queued = await driver.log.catch_up()
+    run = driver.log.state.run
+    is_unfinished = run is not None and run.id == ticket.run_id and (run.is_active or ticket.is_flowing)
+    if not is_unfinished and ticket.key not in queued:
+        driver.finish(ticket)
+
+
+async def join(driver: Driver, sent: RunTicket) -> RunTicket:
+    """A ticket in this event loop for a run that was sent from another."""
+    ticket = expect_run(driver, sent.run_id, sent.binding)
+    if not ticket.is_posted:
+        ticket.key = sent.key
+        await _finish_if_over(driver, ticket)
+        carry_on(driver, ticket)
+    return ticket
 
 
 async def _submit(driver: Driver, ticket: RunTicket, item: e.RunStarted | e.RunResumed) -> bool:
@@ -57,11 +75,7 @@ async def _submit(driver: Driver, ticket: RunTicket, item: e.RunStarted | e.RunR
     try:
         is_new = await post(driver, ticket.key, item)
         if not is_new:
-            queued = await driver.log.catch_up()
-            run = driver.log.state.run
-            is_unfinished = run is not None and run.id == ticket.run_id and (run.is_active or ticket.is_flowing)
-            if not is_unfinished and ticket.key not in queued:
-                driver.finish(ticket)
+            await _finish_if_over(driver, ticket)
     except BaseException as error:
         if not ticket.is_posted:
             driver.finish(ticket, error if isinstance(error, Exception) else SessionError("Sending was cancelled"))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import weakref
+from typing import Any
 
+from perdure.context import AgentContext
 from perdure.context.bus import EventBus, Subscription
 from perdure.engine.definition import Binding
 from perdure.journal.entries import RunEnded, RunPaused
@@ -41,6 +43,7 @@ class RunTicket(Ticket):
         super().__init__(key)
         self.run_id = run_id
         self.binding = binding
+        self.context: AgentContext[Any] | None = None  # the caller's, for this run alone
         self.variables = contextvars.copy_context()  # tools see those of whoever sent the prompt
         self.cause: Exception | None = None  # of a failure in this process
         self.ending: RunEnded | RunPaused | None = None  # if it came while this ticket waited

@@ -13,6 +13,11 @@ if TYPE_CHECKING:
 ThinkingLevel = Literal["off", "minimal", "low", "medium", "high"]
 
 
+def require_kind(name: str, value: object, kind: type) -> None:
+    if not (value is None or isinstance(value, kind)):
+        raise ConfigError(f"Expected {name}={kind.__name__}(…), not {type(value).__name__}")
+
+
 def require_number(name: str, value: object, minimum: float = 0, *, inclusive: bool = False) -> None:
     """Refuse anything but None or a number above `minimum`."""
     if value is None:
