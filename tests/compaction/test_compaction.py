@@ -1,11 +1,13 @@
+import asyncio
 import json
+import threading
 
 import msgspec
 import pytest
 
-from perdure import Agent, AgentInput, Compaction, Hooks, Limits, Message, RunError, Runtime, tool
+from perdure import Agent, AgentInput, Compaction, Hooks, Limits, Message, RunError, Runtime, SessionError, tool
 from perdure.journal.apply import fold
-from tests.api.common import add, results, said
+from tests.api.common import add, results, said, until
 from tests.support.chat_server import Failure, Reply, call
 
 WORDS = "the quick brown fox jumps over the lazy dog "
@@ -214,3 +216,71 @@ async def test_opening_from_a_snapshot_equals_the_full_fold(serve, tmp_path, mon
     assert msgspec.structs.replace(opened, window=None) == msgspec.structs.replace(folded, window=None)
     assert (opened.window.slots, opened.window.calibration) == (folded.window.slots, folded.window.calibration)
     assert opened.window.project(0) == folded.window.project(0)
+
+
+def dear_count(body):
+    """Counts each character outside ASCII as three tokens, about twice the estimate."""
+    text = json.dumps(body, ensure_ascii=False)
+    return len(text) // 4 + 3 * sum(not one.isascii() for one in text)
+
+
+@pytest.mark.parametrize("prompt", [WORDS * 450, "语" * 1_500], ids=["too long", "underestimated"])
+async def test_one_refused_prompt_does_not_shrink_the_window_for_good(serve, prompt):
+    server = serve(reading(0), count=dear_count, window=4_000)
+    session, run = await run_in(server, prompt)
+    with pytest.raises(RunError, match="about 4000 tokens"):
+        await run.output()
+    assert (await (await session.send("Hello")).output()).value == "done"
+    assert session.projection.context_window == 4_000
+
+
+async def test_a_window_is_not_guessed_lower_than_a_request_that_fitted(serve):
+    server = serve(lambda _: "ok", count=dear_count, window=4_000)
+    session, run = await run_in(server, WORDS * 300, window=100_000)
+    await run.output()
+    fitted = session.conversation.last_input_tokens
+    async with session.edit():
+        session.runtime_state.replace_messages([])
+    await (await session.send("Hello")).output()
+    with pytest.raises(RunError):
+        await (await session.send("语" * 1_500)).output()
+    assert fitted <= session.projection.context_window <= 4_000
+
+
+async def test_many_underestimated_results_are_squeezed_further(serve):
+    dense = tool(lambda: "语" * 2_000, name="dense")
+    server = serve([call("dense")] * 20, "done", count=dear_count, window=8_000)
+    session, run = await run_in(server, window=8_000, tools=[dense])
+    assert (await run.output()).value == "done"
+    assert (len(results(server.requests[-1])), session.projection.context_window) == (20, 8_000)
+
+
+async def test_a_first_turn_that_can_never_fit_is_summarised(serve):
+    script = reading(1, talk=WORDS * 500)
+    server = serve(lambda body: "GIST" if is_summary(body) else script(body), window=4_000)
+    _, run = await run_in(server)
+    assert (await run.output()).value == "done"
+    assert "GIST" in json.dumps(server.requests[-1])
+
+
+async def test_a_summary_is_no_longer_than_its_writer_can_take_in(serve):
+    small = serve(lambda _: WORDS * 200, window=1_000)
+    compaction = Compaction(model=small.model(context_window=1_000))
+    _, run = await run_in(serve(reading(12, talk=WORDS * 100)), window=12_000, compaction=compaction)
+    assert ((await run.output()).value, small.overflows) == ("done", 0)
+    assert len(small.requests) > 1
+
+
+async def test_an_interrupt_stops_a_compaction_on_demand(serve):
+    server = serve(reading(0, lambda _: Reply("GIST", hold=threading.Event())))
+    session, run = await run_in(server, WORDS * 20)
+    for _ in range(3):
+        run = await session.send(WORDS * 20)
+    await run.output()
+    compacting = asyncio.create_task(session.compact())
+    await until(lambda: is_summary(server.requests[-1]))
+    await session.interrupt()
+    with pytest.raises(SessionError, match="interrupted"):
+        await compacting
+    assert len(session.conversation.messages) == 8
+    assert (await (await session.send("Hello")).output()).value == "done"

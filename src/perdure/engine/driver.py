@@ -51,6 +51,7 @@ class Driver:
         self.runs: dict[str, RunTicket] = {}
         self.errands: list[Ticket] = []
         self.compaction: Ticket | None = None  # a request to compact now
+        self.compacting: Execution | None = None  # serving it outside a run
         self.task: asyncio.Task[None] | None = None
         self._has_news = False
         self._nudge: asyncio.Event | None = None
@@ -202,7 +203,11 @@ class Driver:
             if self.compaction is None or self.binding is None:
                 self._has_news = log.inbox_has_changed
                 return
-            await Execution(self, self.binding, "").compact_on_request()
+            self.compacting = Execution(self, self.binding, "")
+            try:
+                await asyncio.create_task(self.compacting.compact_on_request())
+            finally:
+                self.compacting = None
 
     async def take_inbox(self) -> bool:
         """Store what is staged, then journal what is due from the inbox. Says whether anything was."""

@@ -225,9 +225,19 @@ class Execution:
 
     async def compact_on_request(self) -> None:
         """For a session in which nothing is running."""
-        async with _Resources() as resources:
-            await self._prepare(resources)
-            await self._compact_now()
+        ticket, self._task = self.driver.compaction, asyncio.current_task()
+        assert ticket is not None and self._task is not None
+        self.ctx._signal.listen(self._on_signal)
+        try:
+            async with _Resources() as resources:
+                await self._prepare(resources)
+                await self._compact_now()
+        except asyncio.CancelledError:
+            if not self.is_stopping or self.driver.is_cancelled:
+                raise
+            self.driver.finish(ticket, SessionError("The compaction was interrupted"))
+        finally:
+            self._task = None
 
     async def _compact_now(self) -> None:
         ticket = self.driver.compaction

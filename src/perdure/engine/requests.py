@@ -117,6 +117,8 @@ async def run_errand(driver: Driver, key: str, item: e.InboxItem, patience: floa
 
 async def interrupt(driver: Driver, run_id: str | None = None, cause: e.Cause | None = None) -> None:
     """Abandon a run: by default the active one, or else the one that is about to start."""
+    if driver.compacting and run_id is None:
+        driver.compacting.interrupt()
     if (execution := driver.execution) and run_id in (None, execution.run_id):
         run_id = execution.run_id
         execution.interrupt(cause)  # at once, whatever state the store is in
