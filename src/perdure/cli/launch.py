@@ -33,7 +33,7 @@ class Launch:
         if self.model and _provider(self.model) != _provider(earlier.model or ""):
             earlier = replace(earlier, base_url=None)  # one provider's key must not go to another's address
         given = {name: value for name, value in vars(self).items() if value}
-        return replace(earlier, **given | ({"folder": None} if self.agent else {}))
+        return replace(replace(earlier, **given), folder=None if self.agent else earlier.folder)
 
     def settled(self) -> Launch:
         """With the defaults filled in, and paths that mean the same from any folder."""
