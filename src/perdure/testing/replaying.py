@@ -94,7 +94,7 @@ async def _play(session: Session[Output, Any], model: RecordedModel, recorded: R
     ticket = requests.expect_run(driver, requests.new_id(), session._bound)
     await requests.send(driver, ticket, recorded.prompt)
     try:
-        output = await Run[Output](driver, ticket, None).output()
+        output = await Run[Output](session, driver, ticket, None).output()
         while output.status == "paused":
             await _decide(session, model)
             output = await (await session.resume()).output()
