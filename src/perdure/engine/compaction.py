@@ -26,7 +26,7 @@ _SUMMARY_TOKENS = (60, 4_000)
 _SUMMARY_OPENING = "Summary of the earlier conversation, which has been removed to save room:\n\n"
 
 
-async def compact(execution: Execution, on_request: bool = False) -> bool:
+async def compact(execution: Execution, on_request: bool = False, is_last_resort: bool = False) -> bool:
     """Stage a compaction and return True, or return False if none is worth making."""
     state, setup = execution.state, execution.setup
     before = state.window.project(setup.overhead)
@@ -35,7 +35,8 @@ async def compact(execution: Execution, on_request: bool = False) -> bool:
     limit: float = setup.compact_at(window)
     if overflows:  # the estimate was too low, by an amount that is not known
         limit = min(limit, before * 0.75**overflows)
-    plan = make_plan(state, setup.overhead, execution.agent.compaction.keep_turns, limit * _TARGET, overflows > 2)
+    may_drop_latest = is_last_resort or overflows > 2
+    plan = make_plan(state, setup.overhead, execution.agent.compaction.keep_turns, limit * _TARGET, may_drop_latest)
     latest = plan.latest
     if plan.floor > limit:
         latest = squeezed(latest, state.window, limit * _MOST_KEPT - plan.size(plan.task))
@@ -53,6 +54,8 @@ async def compact(execution: Execution, on_request: bool = False) -> bool:
         if plan.size(short) < before:
             execution.live.emit(CompactionStarted(before))
             return _stage(execution, plan, short, "shorten", before)
+        if overflows and not may_drop_latest:
+            return await compact(execution, on_request, is_last_resort=True)
         if overflows:
             raise _cannot_fit(plan, window)
         return False

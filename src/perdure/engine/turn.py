@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import time
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from perdure.engine.budget import check_before_model, priced
 from perdure.engine.retry import reply_from
+from perdure.engine.setup import window_of
 from perdure.journal.entries import ContextOverflowed, ModelReplied
 from perdure.journal.events import ModelStarted
 from perdure.journal.history import valid_history
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from perdure.engine.execution import Execution
 
 MAX_OVERFLOWS = 4  # in a row, each followed by a harder compaction
+_WORST_ESTIMATE = 3  # how many times its estimate a new kind of text may take
 
 
 async def call_model(execution: Execution) -> None:
@@ -98,7 +101,23 @@ def _record_overflow(execution: Execution, error: ModelError, projected: int) ->
     window = error.context_window
     # A refusal of too many bytes of media says nothing about tokens.
     if window is None and not (error.status == 413 and any(slot.weight.media for slot in state.window.slots)):
-        fitted = state.counters.last_input_tokens or projected * 3 // 4
-        window = max(fitted, projected // 2) if fitted < projected else projected * 3 // 4
+        window = _guess_window(execution, projected)
     execution.log.stage(ContextOverflowed(execution.setup.model_id, window, projected))
     execution.forget_setup()
+
+
+def _guess_window(execution: Execution, projected: int) -> int:
+    """For a provider that names no limit. A guess is kept for good, so one odd request must not make it too low."""
+    state, believed = execution.state, execution.setup.window(math.inf)
+    at_worst = projected + state.window.estimate_uncounted() * (_WORST_ESTIMATE - 1)
+    if believed is not None:
+        # A stated window gets the benefit of the doubt once, until the next reply.
+        is_trusted = execution.setup.model_id not in state.windows or (
+            state.was_refused and believed == window_of(execution.setup.model)
+        )
+        if believed < (at_worst if is_trusted else projected):
+            return believed
+    fitted = state.counters.last_input_tokens or projected * 3 // 4
+    guess = max(fitted, projected // 2) if fitted < projected else projected * 3 // 4
+    largest = state.window.calibration.largest
+    return max(guess, largest) if largest < at_worst else guess

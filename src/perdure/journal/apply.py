@@ -80,7 +80,7 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             if entry.context_window:
                 state.windows[entry.model] = entry.context_window
             run.overflows += 1
-            run.just_compacted = False
+            run.just_compacted, state.was_refused = False, True
 
 
 def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> None:
@@ -94,7 +94,7 @@ def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> N
     state.counters.iteration += 1
     state.counters.stop_reason = entry.stop_reason
     run.turns += 1
-    run.overflows, run.just_compacted = 0, False
+    run.overflows, run.just_compacted, state.was_refused = 0, False, False
     _add(state, entry.message)
     calls = entry.message.tool_calls
     for part in calls:

@@ -14,6 +14,7 @@ from perdure.types.messages import Message
 SUMMARY_ORIGIN = "perdure.summary"
 NEW: Ref = (0, 0)  # marks a message that the compaction itself brings
 _SHORT_RESULT = 320  # characters left of an old result
+_SHORTEST_RESULT = 100  # little more than the note that says how to read it
 _MEDIA_GONE = "\n[Its media have been left out.]"
 
 
@@ -97,7 +98,7 @@ def squeezed(slots: list[Slot], window: Window, room: float) -> list[Slot]:
         if slot.message.role != "tool" or (tokens := window.tokens_of(slot)) <= share:
             return slot
         length = sum(len(result.content) for result in slot.message.tool_results)
-        return shortened(slot, max(_SHORT_RESULT, int(length * share / tokens)))
+        return shortened(slot, max(_SHORTEST_RESULT, int(length * share / tokens)))
 
     return [squeeze(slot) for slot in slots]
 

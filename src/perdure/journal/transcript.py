@@ -93,6 +93,7 @@ class Facts(Struct):
     calls: dict[str, OpenCall] = field(default_factory=dict)
     unknown: set[str] = field(default_factory=set)  # fingerprints of calls whose outcome is unknown
     windows: dict[str, int] = field(default_factory=dict)  # by model, as overflows have shown them
+    was_refused: bool = False  # the latest request, of any run, overflowed
     has_cuts: bool = False
     error: str | None = None
 

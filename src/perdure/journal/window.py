@@ -39,6 +39,7 @@ class Calibration(Struct):
     overhead_tokens: float = 0
     rates: Rates = field(default_factory=Rates)
     only_grown: bool = True  # since the last report
+    largest: int = 0  # of this model's counts
 
     @property
     def scale(self) -> float:
@@ -92,20 +93,20 @@ class Window:
 
     def project(self, overhead_weight: int) -> int:
         """The size of a request made now."""
-        return round(self.overhead_tokens(overhead_weight) + self._counted + self._estimate_uncounted())
+        return round(self.overhead_tokens(overhead_weight) + self._counted + self.estimate_uncounted())
 
-    def _estimate_uncounted(self) -> float:
+    def estimate_uncounted(self) -> float:
         return self.calibration.rates.tokens(self._uncounted_weight)
 
     def report(self, tokens: int, overhead_weight: int, model: str) -> None:
         """Take in the provider's count of a request made from the window as it is now."""
         known = self.calibration
-        overhead, expected = self.overhead_tokens(overhead_weight), self._estimate_uncounted()
+        overhead, expected = self.overhead_tokens(overhead_weight), self.estimate_uncounted()
         added = tokens - overhead - self._counted
         if model == known.model and expected / _PLAUSIBLE < added < expected * _PLAUSIBLE:
             if known.only_grown and overhead_weight == known.overhead_weight and not self._uncounted_weight.media:
                 known.rates.learn(self._uncounted_weight, added)
-            factor = added / self._estimate_uncounted()
+            factor = added / self.estimate_uncounted()
             for slot in self._uncounted:
                 slot.tokens = self.tokens_of(slot) * factor
         else:
@@ -115,6 +116,7 @@ class Window:
             for slot in self.slots:
                 slot.tokens = self.tokens_of(slot) * factor
             overhead *= factor
+        known.largest = max(known.largest, tokens) if model == known.model else tokens
         known.model, known.overhead_weight, known.overhead_tokens = model, overhead_weight, overhead
         known.only_grown = True
         self._counted = tokens - overhead
