@@ -18,12 +18,13 @@ def reply_grammar(tools: Sequence[ToolSpec], output_schema: dict[str, Any] | Non
     rules = [
         f"start: answer{' | calls' if tools else ''}",
         f"answer: {_json(output_schema) if output_schema else 'TEXT'}",
-        rf"TEXT: /(?s:.+)/ & ~/(?s:.*){CALL_OPEN}(?s:.*)/",
+        # A reply that begins with a tag must be a call, since small models make up others, such as <tool_error>.
+        rf"TEXT: /[^<](?s:.*)/ & ~/(?s:.*){CALL_OPEN}(?s:.*)/",
     ]
     if tools:
         rules += [
             f'calls: opening "[" call (", " call){{0,{_MAX_CALLS - 1}}} "]{CALL_CLOSE}"',
-            f'opening: "{CALL_OPEN}"' if output_schema else f"opening[lazy]: /(?s:.*){CALL_OPEN}/",
+            f'opening: "{CALL_OPEN}"' if output_schema else f"opening[lazy]: /([^<](?s:.*))?{CALL_OPEN}/",
             "call: " + " | ".join(f"call_{number}" for number in range(len(tools))),
         ]
     for number, tool in enumerate(tools):
