@@ -298,3 +298,11 @@ async def test_misuse_is_explained(serve, runtime):
         await runtime.session(agent, metadata={"when": object()})
     with pytest.raises(ConfigError, match="not a store URL"):
         Runtime("agents.db")
+
+
+async def test_an_earlier_runs_events_stop_at_its_end(serve, runtime):
+    session = await runtime.session(Agent(serve(echo).model()))
+    await (await session.send("one", key="k")).output()
+    async with session.edit():
+        session.runtime_state.set_system_prompt("Later.")
+    assert [event.event_type async for event in await session.send("one", key="k")][-1] == "run_ended"

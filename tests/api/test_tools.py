@@ -4,10 +4,10 @@ import functools
 import threading
 import uuid
 from enum import Enum
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
 
 from perdure import Agent, AgentContext, Allow, Ask, ConfigError, Deny, Hooks, Limits, Message, Rewrite, RunError, tool
 from perdure.models import ModelRequest
@@ -302,3 +302,37 @@ async def test_the_model_is_told_what_failed_in_a_task_group(serve):
     server = serve(call("fetch"), "done")
     await Agent(server.model(), tools=[fetch]).run("go")
     assert results(server.requests[-1]) == ["KeyError: 'a'; OSError: b"]
+
+
+async def test_an_approved_call_keeps_its_fresh_defaults_secrets_and_converted_values(serve):
+    class Transfer(Payment):
+        cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+        pin: SecretStr
+
+    @tool(approval=True)
+    def pay(transfers: list[Transfer]) -> str:
+        return f"{transfers[0].cents} {transfers[0].pin.get_secret_value()} {transfers[0].reference}"
+
+    shown, server = [], serve(call("pay", transfers=[{"amount": 1, "cents": 2, "pin": "1234"}]), "done")
+    await Agent(server.model(), tools=[pay]).run("go", approve=lambda call: shown.append(call.arguments) or True)
+    assert results(server.requests[-1]) == [f"200 1234 {shown[0]['transfers'][0]['reference']}"]
+
+
+async def test_a_default_need_not_be_json(serve):
+    def frame(marker: bytes = b"\xff") -> int:
+        return marker[0]
+
+    output = await Agent(serve(call("frame"), "done").model(), tools=[frame]).run("go")
+    assert output.tools_used[0].output == 255
+
+
+def test_a_generator_is_refused_since_its_body_would_never_run():
+    def lines():
+        yield "one"
+
+    async def more_lines():
+        yield "two"
+
+    for function in (lines, more_lines):
+        with pytest.raises(ConfigError, match="cannot yield"):
+            tool(function)

@@ -83,14 +83,24 @@ def _validate(tool: Tool, arguments: dict[str, Any]) -> Arguments:
 def _validate_again(tool: Tool, call: OpenCall, settled: dict[str, Any]) -> Arguments | None:
     """Arguments that validate to exactly what was approved or started.
 
-    Those are not just validated a second time, since a validator may change a value each time that it sees it.
+    Those are not just validated a second time, since a validator may change a value each time that it sees it, and a
+    secret is stored masked. So what was written comes first, and then that with the defaults as they were settled.
     """
     changed = call.approval.decision.arguments if call.approval and call.approval.decision else None
-    for candidate in (changed, parse_arguments(call.part.arguments), settled):
+    written = parse_arguments(call.part.arguments) if changed is None else changed
+    for candidate in (written, _with_defaults(written, settled), settled):
         with suppress(ToolError):
-            if candidate is not None and _same((arguments := _validate(tool, candidate)).json, settled):
+            if _same((arguments := _validate(tool, candidate)).json, settled):
                 return arguments
     return None
+
+
+def _with_defaults(written: Any, settled: Any) -> Any:
+    if isinstance(written, dict) and isinstance(settled, dict):
+        return settled | {key: _with_defaults(value, settled.get(key)) for key, value in written.items()}
+    if isinstance(written, list) and isinstance(settled, list) and len(written) == len(settled):
+        return list(map(_with_defaults, written, settled))
+    return written
 
 
 def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:

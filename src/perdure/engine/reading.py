@@ -7,7 +7,7 @@ from perdure.context.bus import Subscription
 from perdure.engine.driver import Driver
 from perdure.engine.log import entries_of
 from perdure.engine.tickets import RunTicket
-from perdure.journal.entries import Entry, RunStarted, run_key
+from perdure.journal.entries import Entry, RunEnded, RunResumed, RunStarted, run_key
 from perdure.journal.events import StateChanged, stored_event
 from perdure.journal.report import Report
 from perdure.types.errors import NotFoundError, StoreError
@@ -20,9 +20,16 @@ async def entries_of_run(driver: Driver, run_id: str, last: int) -> AsyncIterato
     first = run.start if run and run.id == run_id else (await store.find(driver.id, run_key(run_id)) or (None,))[0]
     if first is None:
         return
+    later: list[tuple[int, Entry]] | None = None  # what follows its end is the run's only if it is then retried
     async for seq, entry in entries_of(store, driver.id, first, last):
         if type(entry) is RunStarted and seq != first:
             return
+        if later is not None and type(entry) is not RunResumed:
+            later.append((seq, entry))
+            continue
+        for numbered in later or ():
+            yield numbered
+        later = [] if type(entry) is RunEnded else None
         yield seq, entry
 
 

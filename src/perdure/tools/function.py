@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
@@ -46,6 +47,8 @@ class FunctionTool(Tool, Generic[P, R]):
     ) -> None:
         if not callable(function):
             raise ConfigError(f"A tool is a function, a Tool or a Toolset, not {function!r}")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigError("A tool returns its result, so it cannot yield. Report progress with ctx.emit_event.")
         require_number("A tool's timeout", timeout)
         owner = innermost(function)
         docstring, self._descriptions = read_docstring(function)

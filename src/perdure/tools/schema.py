@@ -9,6 +9,7 @@ import msgspec
 
 from perdure.tools.base import Arguments
 from perdure.types.errors import ToolError
+from perdure.types.jsonable import jsonable
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -56,7 +57,10 @@ def validate_json(adapter: TypeAdapter[Any], text: str | bytes) -> Any:
 
 
 def to_json_value(adapter: TypeAdapter[Any], value: Any) -> Any:
-    text = adapter.serializer.to_json(value, by_alias=True, round_trip=True, warnings=False, fallback=repr)
+    try:
+        text = adapter.serializer.to_json(value, by_alias=True, round_trip=True, warnings=False, fallback=repr)
+    except ValueError:  # such as bytes that are not text
+        return jsonable(value)
     return msgspec.json.decode(text)
 
 
