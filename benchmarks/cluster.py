@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from perdure import Runtime
+from perdure.stores import open_store
 from tests.cluster.fleet import Fleet, results_in
 from tests.support.chat_server import ChatServer, call
 from tests.support.postgres import Postgres, sql
@@ -34,11 +35,11 @@ def cpu_seconds(pid):
     return total
 
 
-async def measure(postgres, temporal, workers, sessions, turns):
+async def measure(postgres, temporal, workers, sessions, turns, deltas):
     def script(body):
         model.requests.clear()
         step = results_in(body)
-        return ["Let me charge that.", call("charge", step=step)] if step < turns - 1 else "All done now."
+        return [text, call("charge", step=step)] if step < turns - 1 else text
 
     async def converse(runtime):
         output = await (await (await runtime.session(fleet.agent)).send("Go")).output()
@@ -51,7 +52,7 @@ async def measure(postgres, temporal, workers, sessions, turns):
         model_cpu = time.clock_gettime(time.pthread_getcpuclockid(model._thread.ident))
         return cpu | {"sender": time.process_time() - model_cpu, "seconds": time.perf_counter()}
 
-    store = postgres.new_database()
+    store, text = postgres.new_database(), " ".join(["word"] * deltas)
     with (
         ChatServer(script) as model,
         tempfile.TemporaryDirectory() as folder,
@@ -71,21 +72,46 @@ async def measure(postgres, temporal, workers, sessions, turns):
     measured, everything = sessions * turns, (sessions + WARM_UP) * turns
     ((commits,),) = sql(store, "SELECT count(DISTINCT xmin::text) FROM entries")
     ((rows,),) = sql(store, ROWS)
-    cells = [workers, turns, f"{measured / spent.pop('seconds'):.0f}"]
+    cells = [workers, turns, deltas, f"{measured / spent.pop('seconds'):.0f}"]
     cells += [f"{seconds / measured * 1000:.1f}" for seconds in spent.values()]
     cells += [f"{commits / everything:.2f}", f"{rows / everything:.1f}", f"{(wal_after - wal_before) / measured:.0f}"]
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
+async def measure_listening(postgres, sessions=500, rounds=40):
+    """What a notification costs PostgreSQL for each connection that listens, though to other sessions."""
+    url = postgres.new_database()
+    speaker, listeners, costs = open_store(url), [open_store(url) for _ in range(10)], []
+    await speaker.catch_word()
+    for listening in ([], listeners):
+        for index, listener in enumerate(listening):
+            for session in range(sessions):
+                listener.listen(f"{index}-{session}", print)
+            await listener.catch_word()
+        before = cpu_seconds(postgres.process.pid)
+        for _ in range(rounds):
+            for session in range(sessions):
+                speaker.broadcast(str(session), "x" * 1000)
+            await asyncio.sleep(0.6)  # for the longest that word is held
+        costs.append((cpu_seconds(postgres.process.pid) - before) / (rounds * sessions) * 1e6)
+    each = (costs[1] - costs[0]) / len(listeners)
+    print(
+        f"\nA 1 KB notification costs {costs[0]:.1f} µs, and {each:.1f} µs for each listener with {sessions} sessions."
+    )
+    await asyncio.gather(*(store.close() for store in (speaker, *listeners)))
+
+
 async def main(turns_in_all):
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. CPU (ms) and writes are for one turn.\n")
     print(
-        "| Workers | Turns a prompt | Turns a second | Worker CPU | PostgreSQL CPU | Temporal CPU | Sender CPU ", end=""
+        "| Workers | Turns a prompt | Deltas a turn | Turns a second | Worker CPU | PostgreSQL CPU | Temporal CPU | Sender CPU ",
+        end="",
     )
-    print("| Journal commits | Rows written | WAL bytes |\n" + "|---" * 10 + "|")
+    print("| Journal commits | Rows written | WAL bytes |\n" + "|---" * 11 + "|")
     with Postgres(fsync=True) as postgres, TemporalServer() as temporal:
-        for workers, turns in ((1, 20), (2, 20), (1, 1)):
-            await measure(postgres, temporal, workers, max(turns_in_all // max(turns, 10), 1), turns)
+        for workers, turns, deltas, share in ((1, 20, 4, 1), (2, 20, 4, 1), (1, 20, 200, 0.25), (1, 1, 4, 0.1)):
+            await measure(postgres, temporal, workers, max(int(turns_in_all * share / turns), 1), turns, deltas)
+        await measure_listening(postgres)
 
 
 if __name__ == "__main__":

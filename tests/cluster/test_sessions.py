@@ -1,6 +1,9 @@
 """The `Session` API, with the work done elsewhere."""
 
 import asyncio
+import os
+import subprocess
+import sys
 import threading
 from contextlib import asynccontextmanager
 
@@ -221,3 +224,22 @@ async def test_a_prompt_that_was_stored_and_never_signalled_is_found(cluster, se
         session = await dying.session(Agent(serve().model()), "s")
         await requests.post(session._driver, run_key("1"), RunStarted("1", "renamed", Message.user("Go")))
     await eventually(lambda: sql(cluster.store, "SELECT status FROM sessions") == [("finished",)])
+
+
+SYNC_PROGRAM = """
+import os, sys
+from perdure import Agent, Runtime
+runtime, agent = Runtime(sys.argv[1], temporal=sys.argv[2]), Agent("openai-chat:test-model")
+print(agent.run_sync("Go", runtime=runtime).value, flush=True)
+if os.fork():
+    os.wait()
+print(agent.run_sync("Go", runtime=runtime).value, flush=True)
+"""
+
+
+async def test_sync_code_can_send_before_and_after_a_fork_and_never_close(cluster, serve):
+    await cluster.worker(Agent((server := serve("first", "child", "parent")).model()))
+    command = [sys.executable, "-W", "ignore", "-c", SYNC_PROGRAM, cluster.store, cluster.temporal]
+    options = {"capture_output": True, "text": True, "timeout": 60, "env": os.environ | server.environment}
+    done = await asyncio.to_thread(subprocess.run, command, **options)
+    assert (done.stdout.split(), done.stderr, done.returncode) == (["first", "child", "parent"], "", 0)

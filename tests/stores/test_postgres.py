@@ -119,8 +119,9 @@ async def test_a_release_that_fails_is_made_good(postgres_url, opened):
         owner = opened(wire.url)
         lease, _ = await leased(owner), await leased(owner, "keeps the owner alive")
         wire.is_down = True
+        await owner.release(lease)
         with pytest.raises(StoreError, match="Nothing stored is lost"):
-            await owner.release(lease)
+            await owner.info("s")
         wire.is_down = False
         await eventually(lambda: sql(postgres_url, "SELECT 1 FROM sessions WHERE id = 's' AND epoch IS NULL"))
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from perdure import Agent, AgentInput, Runtime, tool
+from perdure import Agent, AgentInput, Runtime, StoreError, tool
 from tests.stores.helpers import eventually
 from tests.support.chat_server import Reply, call
 from tests.support.postgres import Postgres
@@ -23,6 +23,33 @@ async def test_a_restart_in_the_middle_of_a_call_only_delays_the_run(serve):
         async with Runtime(f"{server.new_database()}?lease_seconds=1") as runtime:
             output = await Agent(serve(call("pay"), "Done").model(), tools=[pay]).run("Pay", runtime=runtime)
     assert (output.value, [(used.name, used.success) for used in output.tools_used]) == ("Done", [("pay", True)])
+
+
+@pytest.mark.parametrize("ending", ["waited out", "closed"])
+async def test_a_database_that_stays_away_ends_the_wait_and_runs_no_call(serve, ending):
+    paid, hold = [], threading.Event()
+
+    def pay() -> str:
+        paid.append(1)
+        return "paid"
+
+    model = serve(Reply(calls=[call("pay")], hold=hold), call("pay"), "Done")
+    agent = Agent(model.model(), tools=[pay])
+    with Postgres() as server:
+        url = f"{server.new_database()}?lease_seconds=0.5&wait_seconds={1 if ending == 'waited out' else 3600}"
+        async with Runtime(url, grace=0.3) as runtime:
+            run = await (await runtime.session(agent, "s")).send("Pay")
+            await eventually(lambda: model.requests)
+            server.stop()
+            hold.set()
+            if ending == "waited out":
+                with pytest.raises(StoreError, match="Nothing stored is lost"):
+                    await run.output()
+        assert paid == []
+        server.start()
+        async with Runtime(url) as runtime:
+            assert (await (await (await runtime.session(agent, "s")).resume()).output()).value == "Done"
+    assert paid == [1]
 
 
 async def test_processes_that_all_resume_at_start_up_run_each_session_once(serve, postgres_url):

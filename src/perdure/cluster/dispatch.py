@@ -127,7 +127,8 @@ class _Follower(Driver):
         stored = self.log.stored
 
         def give_up(error: AgentError | None) -> None:
-            if error is not None and not (ticket and ticket.is_done) and self.log.stored == stored:
+            is_served = ticket is not None and (ticket.is_done or (ticket.is_flowing and self.log.stored > stored))
+            if error is not None and not is_served:
                 _logger.warning("Session %r is waiting. %s", self.id, error)
                 if ticket is not None:
                     self.finish(

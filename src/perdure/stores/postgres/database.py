@@ -16,6 +16,7 @@ from perdure.types.errors import StoreError
 T = TypeVar("T")
 Connection = psycopg.AsyncConnection[Any]
 RETRY_SECONDS = 0.2
+_OUTAGE_GAP = 5  # seconds without a request, after which a failure starts a new outage
 
 _logger = logging.getLogger("perdure")
 # What the guarantees rest on, whatever the server's own defaults are.
@@ -48,6 +49,7 @@ class Database:
         self.address = address
         self.store_id = ""  # known once the database has been reached
         self._pool: AsyncConnectionPool[Connection] | None = None  # None while it is out of reach
+        self._outage: tuple[float, float] | None = None  # its first failure and its latest
         self._turns = asyncio.Semaphore(address.pool_size)  # so that the pool times out only if it cannot connect
         self._opening: asyncio.Task[AsyncConnectionPool[Connection]] | None = None
 
@@ -61,20 +63,29 @@ class Database:
             raise
         return db
 
-    async def run(self, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+    async def run(self, work: Callable[..., Awaitable[T]], *arguments: Any, may_wait: bool = True) -> T:
         """Call `work(connection, *arguments)`, and again if the connection is lost, so it must be safe to repeat.
 
         A database that has never been reached is not waited for, since its URL is more likely wrong.
         """
-        deadline = None
+        began = time.monotonic()
         while True:
             try:
-                return await self._attempt(work, arguments)
+                result = await self._attempt(work, arguments)
             except (psycopg.Error, UnicodeError) as error:
-                deadline = deadline or time.monotonic() + self.address.wait_seconds
-                if not (self.store_id and _may_pass(error) and time.monotonic() < deadline):
+                if not (self.store_id and _may_pass(error) and may_wait and self._is_worth_waiting(began)):
                     raise self._explain(error) from None
-            await asyncio.sleep(RETRY_SECONDS)
+                await asyncio.sleep(RETRY_SECONDS)
+            else:
+                self._outage = None
+                return result
+
+    def _is_worth_waiting(self, began: float) -> bool:
+        """An outage is waited for once, not again by each request that follows the first to give up."""
+        now = time.monotonic()
+        first, last = self._outage or (now, now)
+        self._outage = (first if began - last < _OUTAGE_GAP else now, now)
+        return now - min(began, self._outage[0]) < self.address.wait_seconds
 
     async def _attempt(self, work: Callable[..., Awaitable[T]], arguments: Sequence[Any]) -> T:
         await self._open_pool()

@@ -10,6 +10,7 @@ import psycopg
 
 from perdure.ports.store import Lease, no_such_session
 from perdure.stores.postgres.database import RETRY_SECONDS, Connection, Database, rows
+from perdure.types.errors import StoreError
 
 _RELEASE = "UPDATE perdure.sessions SET epoch = NULL WHERE id = %s AND epoch = %s"
 _TIDY_SECONDS = 60
@@ -49,11 +50,13 @@ class Leases:
 
     async def release(self, lease: Lease) -> None:
         try:
-            await self._database.run(rows, _RELEASE, (lease.session_id, lease.epoch))
-        except BaseException:
-            self.abandon(lease)
-            raise
-        self._held.discard(lease)
+            await self._database.run(rows, _RELEASE, (lease.session_id, lease.epoch), may_wait=False)
+            self._held.discard(lease)
+        except StoreError:
+            pass
+        finally:
+            if lease in self._held:
+                self.abandon(lease)
 
     def abandon(self, lease: Lease) -> None:
         """Have it released with the next renewal."""
@@ -62,7 +65,7 @@ class Leases:
 
     async def _keep(self) -> None:
         pause = period = self._term.total_seconds() / 5
-        tidied = time.monotonic()
+        tidied = time.monotonic() - _TIDY_SECONDS
         while True:
             await asyncio.sleep(pause)
             if not (self._held or self._unwanted):

@@ -23,6 +23,10 @@ T = TypeVar("T")
 _open: set["Link"] = set()  # a forked child keeps its parent's, since freeing one would disturb the parent's sockets
 
 
+def is_being_cancelled() -> bool:
+    return (task := asyncio.current_task()) is not None and task.cancelling() > 0
+
+
 class Link:
     def __init__(self, address: Address, watchers: Watchers[Change], listeners: Watchers[str]) -> None:
         self.pid = os.getpid()
@@ -32,8 +36,9 @@ class Link:
         self.closed: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._loop = asyncio.SelectorEventLoop()
         self._closing = asyncio.Event()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may close it from under itself
         self._is_open = True
+        self._chores: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         _open.add(self)
         threading.Thread(target=self._serve, name="perdure-postgres", daemon=True).start()
 
@@ -52,9 +57,18 @@ class Link:
         await self.database.close()
 
     def soon(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Have the thread call this. It is woken once for however many are waiting."""
         with self._lock:
             if self._is_open:
-                self._loop.call_soon_threadsafe(function, *arguments)
+                self._chores.append((function, arguments))
+                if len(self._chores) == 1:
+                    self._loop.call_soon_threadsafe(self._do_chores)
+
+    def _do_chores(self) -> None:
+        with self._lock:
+            chores, self._chores = self._chores, []
+        for function, arguments in chores:
+            function(*arguments)
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         with self._lock:
@@ -65,7 +79,7 @@ class Link:
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
+            if is_being_cancelled():
                 raise
             raise self._closed_error() from None
 

@@ -18,15 +18,18 @@ from perdure.stores.watchers import Versions, Watchers
 from perdure.types.errors import StoreError
 
 POLL_SECONDS = 2.0
-_GATHER_SECONDS = 0.01  # how long word that nobody waits for is held, for more to join it
+# Word that nobody waits for is held, for more to join it: the longer, the more sessions are speaking. Every listening
+# connection reads every notification, so their number is what loads the server.
+_LEAST_HOLD, _HOLD_PER_SESSION, _MOST_HOLD = 0.01, 0.001, 0.5
 _PAYLOAD = 7_900  # PostgreSQL's limit is 8,000 bytes
-_CHANGES, _LIVE = "perdure_", "perdure_live_"
+_CHANGES, _LIVE = "_perdure", "_perdure_live"
 _NOTIFY = "SELECT count(pg_notify(channel, payload)) FROM unnest(%b::text[], %b::text[]) AS word (channel, payload)"
 _VERSIONS = "SELECT id, head, inbox_version FROM perdure.sessions WHERE id = ANY (%b::text[])"
 
 
 def _channel(kind: str, session_id: str) -> str:
-    return kind + hashlib.sha256(session_id.encode(errors="replace")).hexdigest()[:24]
+    """The hash comes first, since the server compares a notification's channel with each that is listened to."""
+    return hashlib.sha256(session_id.encode(errors="replace")).hexdigest()[:24] + kind
 
 
 class Radio:
@@ -43,6 +46,8 @@ class Radio:
         self._live_in_flight: dict[str, list[str]] = {}
         self._sent, self._next_sent = asyncio.Event(), asyncio.Event()  # of the batch in flight, and of the next
         self._must_speak = False
+        self._due: set[str] = set()  # sessions whose live text is held no longer
+        self._hold = _LEAST_HOLD
         self._timer: asyncio.TimerHandle | None = None
         self._news = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -65,6 +70,7 @@ class Radio:
     async def flush(self, session_id: str) -> None:
         """Wait until what has been broadcast for this session is sent, or lost."""
         if session_id in self._live:
+            self._due.add(session_id)
             await self.round_trip()
         elif session_id in self._live_in_flight:
             await self._sent.wait()
@@ -80,7 +86,13 @@ class Radio:
         if at_once:
             self._news.set()
         elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._news.set)
+            self._timer = asyncio.get_running_loop().call_later(self._hold, self._release_held)
+
+    def _release_held(self) -> None:
+        self._hold = min(max(_LEAST_HOLD, len(self._live) * _HOLD_PER_SESSION), _MOST_HOLD)
+        self._due.update(self._live)
+        self._timer = None
+        self._news.set()
 
     async def _stay_connected(self) -> None:
         while True:
@@ -137,7 +149,7 @@ class Radio:
     def _hear(self, channel: str, payload: str, is_own: bool) -> None:
         if (session_id := self._tuned.get(channel)) is None:
             return
-        if channel.startswith(_LIVE):
+        if channel.endswith(_LIVE):
             self._listeners.notify(session_id, payload.partition(" ")[2])
         elif not is_own:
             self._watchers.notify(session_id, "journal" if payload == "journal" else "inbox")
@@ -149,23 +161,21 @@ class Radio:
                 channel = _channel(kind, session_id)
                 if session_id in audience and channel not in self._tuned:
                     self._tuned[channel] = session_id
-                    commands.append(f"LISTEN {channel}")
+                    commands.append(f'LISTEN "{channel}"')
                 elif session_id not in audience and channel in self._tuned:
                     del self._tuned[channel]
-                    commands.append(f"UNLISTEN {channel}")
+                    commands.append(f'UNLISTEN "{channel}"')
         if commands:
             await db.execute(";".join(commands).encode(), prepare=False)
         for session_id in session_ids:  # something may have happened before the LISTEN
             self._watchers.notify(session_id, "inbox")
 
     def _next_batch(self) -> tuple[set[tuple[str, Change]], bool]:
-        if self._timer is not None:
-            self._timer.cancel()
         self._news.clear()
         self._sent, self._next_sent = self._next_sent, asyncio.Event()
-        self._live_in_flight, self._live = self._live, defaultdict(list)
+        self._live_in_flight = {session_id: self._live.pop(session_id) for session_id in self._due}
         batch = self._changes, self._must_speak
-        self._changes, self._must_speak, self._timer = set(), False, None
+        self._changes, self._must_speak, self._due = set(), False, set()
         return batch
 
     async def _send(self, db: Connection, changes: set[tuple[str, Change]], must_speak: bool) -> None:

@@ -26,7 +26,7 @@ from perdure.ports.store import (
 from perdure.stores.postgres import reads, writes
 from perdure.stores.postgres.address import parse
 from perdure.stores.postgres.database import rows
-from perdure.stores.postgres.link import Link
+from perdure.stores.postgres.link import Link, is_being_cancelled
 from perdure.stores.watchers import Watchers
 
 T = TypeVar("T")
@@ -52,8 +52,8 @@ class PostgresStore(Store):
             return link
 
     async def _run(self, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-        link = self._link
-        return await link.run(link.database.run(work, *arguments))
+        link = self._link  # the clean-up of a cancelled task must not sit out an outage
+        return await link.run(link.database.run(work, *arguments, may_wait=not is_being_cancelled()))
 
     async def _write(self, session_id: str, call: writes.Call, change: Change | None) -> Any:
         link = self._link
