@@ -17,10 +17,12 @@ from perdure.engine.definition import Approver, Binding, Definition
 from perdure.engine.driver import Driver
 from perdure.engine.host import DepsFactory, Host, new_session
 from perdure.journal.entries import Entry, SessionStatus
+from perdure.ports.model import Model
 from perdure.ports.store import NewSession, Query, SessionInfo, Store
 from perdure.run import Output, Run
 from perdure.session import Deps, Session
 from perdure.stores import open_store
+from perdure.tools.base import Tool
 from perdure.types.conversation import ConversationState
 from perdure.types.errors import ConfigError, SessionError
 from perdure.types.messages import Message
@@ -73,6 +75,7 @@ class Runtime:
 
             self._new_host = dispatchers(self._store, temporal)
         self._hosts: dict[asyncio.AbstractEventLoop, Host] = {}
+        self._objects: dict[str, tuple[dict[str, Model], dict[str, Tool]]] = {}  # that edits have given, by session
         self._is_closed = False
         self._keeps_sessions = True  # False for the one that a run with no runtime makes for itself
 
@@ -95,6 +98,7 @@ class Runtime:
         require_kind("context", context, AgentContext)
         info = SessionInfo(_id_or_new(id), agent.name, metadata=json_object(metadata or {}, "metadata"))
         driver = await self._host().open(info.id, new_session(info, opening_entries(history)))
+        self._share_objects(driver)
         if context is not None:
             driver.adopt(context)
         driver.binding = binding = Binding(agent, deps, approve)
@@ -136,6 +140,7 @@ class Runtime:
     async def delete(self, id: str) -> None:
         """Remove a session with its sub-agents, steps and media. A running one must be interrupted first."""
         await self._host().delete(require_name(id, "A session's id", 4_000))
+        self._objects.pop(id, None)
 
     async def import_session(self, data: str | bytes, *, id: str | None = None) -> Session[Any, Any]:
         """Store what `Session.export` wrote, under its own id or a new one, and open it without an agent."""
@@ -185,6 +190,15 @@ class Runtime:
             host = self._new_host(self._store, is_stored=self._keeps_sessions, deps=self._deps, max_runs=self._max_runs)
             self._hosts[loop] = host
         return host
+
+    def _share_objects(self, driver: Driver) -> None:
+        """An edit's models and tools cannot be stored, and must outlast a driver, which goes when nobody holds it."""
+        bench = driver.workbench
+        if bench.models or bench.tools or driver.id in self._objects:
+            models, tools = self._objects.setdefault(driver.id, ({}, {}))
+            models.update(bench.models)
+            tools.update(bench.tools)
+            bench.models, bench.tools = models, tools
 
     async def _create(self, id: str | None, agent: str, metadata: dict[str, Any], entries: Sequence[Entry]) -> Driver:
         return await self._add([new_session(SessionInfo(_id_or_new(id), agent, metadata=metadata), entries)])

@@ -220,6 +220,7 @@ class Session(Generic[Output, Deps]):
             drafts.clear()  # for tasks that were started inside the block
             _drafts.reset(token)
         if entry := draft._settle(driver, self.agent):
+            self._runtime._share_objects(driver)
             await requests.edit(driver, entry)
 
     async def compact(self) -> None:
@@ -252,6 +253,7 @@ class Session(Generic[Output, Deps]):
         forked = await self._runtime._create(id, driver.info.agent, self.metadata, entries)
         forked.binding = self._binding
         forked.workbench.models, forked.workbench.tools = dict(driver.workbench.models), dict(driver.workbench.tools)
+        self._runtime._share_objects(forked)
         return Session(self._runtime, forked, self._binding)
 
     async def export(self) -> str:
@@ -282,6 +284,7 @@ class Session(Generic[Output, Deps]):
             return home
         driver = await host.open(self.id)
         driver.binding = driver.binding or self._binding
+        self._runtime._share_objects(driver)
         if not home.host.is_alive:
             driver.workbench, self._driver = home.workbench, driver
         return driver

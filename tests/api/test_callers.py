@@ -1,13 +1,14 @@
 """Callers in other event loops and threads, contexts of their own, and user code that ends in unusual ways."""
 
 import asyncio
+import gc
 import sys
 from contextlib import aclosing, contextmanager
 from pathlib import Path
 
 import pytest
 
-from perdure import Agent, AgentContext, ConfigError, Hooks, RunError, Runtime, tool
+from perdure import Agent, AgentConfig, AgentContext, ConfigError, Hooks, RunError, Runtime, tool
 from tests.api.common import Gate, add, text_of
 from tests.support.chat_server import Failure, Reply, call
 
@@ -139,3 +140,19 @@ async def test_an_option_of_the_wrong_kind_is_named(serve, name, value):
 async def test_a_path_is_not_an_export():
     with pytest.raises(ConfigError, match="text or bytes"):
         await Runtime().import_session(Path("session.jsonl"))
+
+
+def test_a_model_object_from_an_edit_lasts_as_long_as_the_runtime(serve):
+    server = serve(lambda body: body["model"])
+    agent = Agent(server.model("own"))
+
+    async def switch(runtime):
+        session = await runtime.session(agent, "s")
+        async with session.edit():
+            session.config = AgentConfig(server.model("other"))
+        await session.fork(id="fork")
+
+    with Runtime() as runtime:
+        asyncio.run(switch(runtime))
+        gc.collect()
+        assert [agent.run_sync("go", runtime=runtime, session=id).value for id in ("s", "fork")] == ["other"] * 2
