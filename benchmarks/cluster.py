@@ -95,9 +95,7 @@ async def measure_listening(postgres, sessions=500, rounds=40):
             await asyncio.sleep(0.6)  # for the longest that word is held
         costs.append((cpu_seconds(postgres.process.pid) - before) / (rounds * sessions) * 1e6)
     each = (costs[1] - costs[0]) / len(listeners)
-    print(
-        f"\nA 1 KB notification costs {costs[0]:.1f} µs, and {each:.1f} µs for each listener with {sessions} sessions."
-    )
+    print(f"\nA 1 KB notification takes {costs[0]:.1f} µs, and {each:.1f} more a listener ({sessions} sessions each).")
     await asyncio.gather(*(store.close() for store in (speaker, *listeners)))
 
 

@@ -151,7 +151,7 @@ class Session(Generic[Output, Deps]):
             raise SessionError(f"Session {self.id!r} has no run to resume; send it a prompt")
         ticket = requests.expect_run(driver, run_id, binding)
         feed = None if ticket.is_flowing else ticket.feed(driver.live.context._bus)
-        if run is None or run.is_active or ticket.is_posted:
+        if run is None or run.is_active or ticket.is_posted or driver.log.state.head > driver.log.stored:
             requests.carry_on(driver, ticket)
         elif retry and run.can_retry and run.cause != "cancellation":
             await requests.try_again(driver, ticket)

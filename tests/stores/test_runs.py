@@ -6,7 +6,9 @@ import threading
 import pytest
 
 from perdure import Agent, AgentInput, Runtime, StoreError, tool
-from tests.stores.helpers import eventually
+from perdure.events import RunEnded
+from perdure.stores.memory import MemoryStore
+from tests.stores.helpers import eventually, new, prompt
 from tests.support.chat_server import Reply, call
 from tests.support.postgres import Postgres
 
@@ -89,3 +91,24 @@ async def test_a_paused_session_moves_whole_and_carries_on(serve, sqlite_url, po
         assert (await (await moved.resume()).output()).value == "Done"
         assert (await (await moved.send("Queued", key="queued")).output()).value == "Next"
     assert server.requests[3]["messages"][0] == server.requests[0]["messages"][0]
+
+
+@pytest.mark.parametrize("again", [lambda session: session.send("Go", key="2"), lambda session: session.resume()])
+async def test_a_run_that_is_asked_for_while_its_end_is_being_stored_comes_back_whole(serve, again):
+    is_ending, may_end = asyncio.Event(), asyncio.Event()
+
+    class Slow(MemoryStore):
+        async def append(self, lease, commit):
+            if any(type(entry) is RunEnded and entry.run_id == "2" for entry in commit.entries):
+                is_ending.set()
+                await may_end.wait()
+            return await super().append(lease, commit)
+
+    await (store := Slow()).create([new("s", inbox={"run:1": prompt("1"), "run:2": prompt("2")})])
+    async with Runtime(store) as runtime:
+        session = await runtime.session(Agent(serve("first", "second").model()), "s")
+        await session.resume()  # and the second prompt is served after it, with nobody waiting
+        await is_ending.wait()
+        run = await again(session)
+        may_end.set()
+        assert (await run.output()).value == "second"

@@ -96,6 +96,10 @@ class Driver:
         run, calls = self.log.state.run, self.log.state.calls.values()
         return run is not None and run.status == "paused" and bool(calls) and all(call.is_waiting for call in calls)
 
+    def may_be_storing(self, run_id: str) -> bool:
+        """Whether the transcript may be ahead of the store for this run, or behind it, until the driver next looks."""
+        return self.log.lease is not None and (self.execution is None or self.execution.run_id == run_id)
+
     def watch(self, notify: Callable[[Change], None]) -> Callable[[], None]:
         return self.host.store.watch(self.id, notify)
 

@@ -56,7 +56,7 @@ async def _finish_if_over(driver: Driver, ticket: RunTicket) -> None:
     queued = await driver.log.catch_up()
     run = driver.log.state.run
     is_unfinished = run is not None and run.id == ticket.run_id and (run.is_active or ticket.is_flowing)
-    if not is_unfinished and ticket.key not in queued:
+    if not (is_unfinished or ticket.key in queued or driver.may_be_storing(ticket.run_id)):
         driver.finish(ticket)
 
 
