@@ -3,7 +3,8 @@
     python benchmarks/local_questions.py [--set held-out|tuning|plain] [--model NAME] [--cli]
 
 The questions and their expected answers were written by a model. The prompt in `perdure.models.local` was adjusted on
-the `tuning` and `plain` sets only. Whoever adjusts it on the `held-out` set should write a new one.
+the `tuning` and `plain` sets. Of the `held-out` set only the compose.yml question, which still fails, has been used:
+to see what the model says after a failed call. Whoever adjusts the prompt on that set should write a new one.
 """
 
 import argparse

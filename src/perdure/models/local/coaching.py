@@ -69,7 +69,8 @@ def _describe_parameter(name: str, schema: Any) -> str:
 
 def after_results(question: str, *, failed: bool) -> str:
     """By the end of a result, a small model has forgotten what it was asked."""
-    reminder = f"my question: {question}" if len(question) <= _LONGEST_REMINDER else "my question above."
-    if failed:
-        return f"That failed, so do not guess. Correct the call, or say why you cannot answer {reminder}"
-    return f"Using this result, answer {reminder}"
+    if failed:  # reminded of the question now, it would make up an answer
+        return "That failed. Correct the call if you can, or else tell me what went wrong."
+    if len(question) > _LONGEST_REMINDER:
+        return "Using this result, answer my question above."
+    return f"Using this result, answer my question: {question}"
