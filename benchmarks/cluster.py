@@ -20,6 +20,10 @@ from tests.support.temporal import TemporalServer
 
 ROWS = "SELECT sum(n_tup_ins + n_tup_upd + n_tup_del) FROM pg_stat_user_tables"
 WAL = "SELECT pg_current_wal_insert_lsn() - '0/0'"
+COLUMNS = (
+    *("Workers", "Turns a prompt", "Deltas a turn", "Turns a second"),
+    *("Worker CPU", "PostgreSQL CPU", "Temporal CPU", "Sender CPU", "Journal commits", "Rows written", "WAL bytes"),
+)
 WARM_UP = 10  # sessions
 
 
@@ -101,11 +105,7 @@ async def measure_listening(postgres, sessions=500, rounds=40):
 
 async def main(turns_in_all):
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. CPU (ms) and writes are for one turn.\n")
-    print(
-        "| Workers | Turns a prompt | Deltas a turn | Turns a second | Worker CPU | PostgreSQL CPU | Temporal CPU | Sender CPU ",
-        end="",
-    )
-    print("| Journal commits | Rows written | WAL bytes |\n" + "|---" * 11 + "|")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     with Postgres(fsync=True) as postgres, TemporalServer() as temporal:
         for workers, turns, deltas, share in ((1, 20, 4, 1), (2, 20, 4, 1), (1, 20, 200, 0.25), (1, 1, 4, 0.1)):
             await measure(postgres, temporal, workers, max(int(turns_in_all * share / turns), 1), turns, deltas)

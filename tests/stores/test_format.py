@@ -1,0 +1,75 @@
+"""Stores that format 1 wrote, as SQL dumps. If this fails, the change needs a new format and a migration."""
+
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from perdure import Agent, AgentContext, Runtime, tool
+from perdure.journal import codec
+from tests.stores.helpers import sql
+
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(16))
+TYPES = {
+    *("run_started", "run_resumed", "run_paused", "run_ended", "instructions_changed", "steered", "model_replied"),
+    *("answer_rejected", "tool_started", "tool_finished", "approval_requested", "approval_decided", "values_changed"),
+    *("edited", "compacted", "context_overflowed"),
+}
+
+
+class Resolution(BaseModel):
+    refunded: bool
+
+
+@tool(repeatable=True)
+def lookup(ctx: AgentContext, order: str) -> dict:
+    ctx.set("order", order)
+    return {"order": order, "notes": "late " * 100}
+
+
+@tool(approval=True)
+def refund(order: str) -> str:
+    return f"refunded {order}"
+
+
+def sample_agent(model):
+    return Agent(model, name="support", instructions="Help with orders.", tools=[lookup, refund], output=Resolution)
+
+
+@pytest.fixture
+def sample(store_url):
+    kind = store_url.partition(":")[0]
+    dump = (Path(__file__).parent / f"samples/format-1.{kind}.sql").read_text(encoding="utf-8")
+    if kind == "sqlite":
+        with closing(sqlite3.connect(store_url.removeprefix("sqlite:///"))) as db:
+            db.executescript(dump)
+    else:
+        sql(store_url, dump)
+    return store_url
+
+
+async def test_every_entry_is_read_with_nothing_dropped(sample):
+    bodies = [body for (body,) in sql(sample, "SELECT body FROM entries UNION ALL SELECT body FROM inbox")]
+    assert {json.loads(body)["type"] for body in bodies} == {*TYPES, "interrupt"}
+    assert [json.loads(codec.to_json(codec.decode(body))) for body in bodies] == list(map(json.loads, bodies))
+
+
+async def test_the_session_is_found_as_it_was_left_and_carries_on(sample, serve):
+    server = serve('{"refunded": true}', '{"refunded": false}')
+    async with Runtime(sample) as runtime:
+        (info,) = await runtime.sessions(metadata={"team": "süd"}, status="paused")
+        session = await runtime.session(sample_agent(server.model()), info.id)
+        events = [event.data async for event in session.events()]
+        assert events[0].message.parts[0].data == PNG
+        assert (session.context.get("order"), session.runtime_state.max_messages) == ("A17", 50)
+        assert (await (await session.send("Again", key="second")).output()).value == Resolution(refunded=True)
+        assert (await session.call(lookup, {"order": "other"}, key="step"))["order"] == "C3"
+        assert [(call.name, call.arguments) for call in session.pending] == [("refund", {"order": "B2"})]
+
+        await session.approve(session.pending[0].id)
+        assert (await (await session.resume()).output()).value == Resolution(refunded=True)
+        assert (await (await session.send("Thanks", key="fourth")).output()).value == Resolution(refunded=False)
+    assert [request["messages"][-1]["content"] for request in server.requests] == ["refunded B2", "Thanks"]
