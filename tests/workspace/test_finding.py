@@ -126,3 +126,12 @@ def test_python_files_in_the_workspace_are_never_imported(root, monkeypatch):
     fill(root, {f"{name}.py": "raise SystemExit(9)" for name in ("json", "select", "standalone", "sitecustomize")})
     monkeypatch.setenv("PYTHONPATH", str(root))
     assert len(GlobTool(root).execute(pattern="*.py").items) == 4
+
+
+@pytest.mark.parametrize(
+    ("pattern", "hint"), [(r"one\|two", "a|b"), ("[[:alpha:]]ne", "no classes"), (r"one\ntwo", "Each line")]
+)
+def test_a_pattern_of_another_dialect_is_not_just_no_match(root, pattern, hint):
+    (root / "a.txt").write_text("one\ntwo\n")
+    assert hint in GrepTool(root).execute(pattern=pattern).content
+    assert GrepTool(root).execute(pattern=pattern, literal=True).content == "No matches."

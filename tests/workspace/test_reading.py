@@ -141,6 +141,19 @@ def test_shell_characters_and_leading_dashes_stay_text(root, call, name):
     assert os.listdir(root) == [name]
 
 
+def test_a_name_that_is_not_utf8_works_as_it_is_listed(root, call):
+    folder, name = os.fsdecode(b"d\xe9j\xe0"), os.fsdecode(b"caf\xe9")
+    fill(root, {f"{folder}/{name}": "old"})
+    listed = call("glob", pattern="caf*")
+    call("edit_file", path=listed, old_text="old", new_text="new")
+    assert call("read_file", path=listed) == (root / folder / name).read_text() == "new"
+    fill(root, {os.path.join(folder, os.fsdecode(b"caf\xe8")): "a twin"})
+    assert "does not exist" in call("read_file", path=listed)
+    (root.parent / "outside").write_text("secret")
+    (root / name).symlink_to(root.parent / "outside")
+    assert "outside the workspace" in call("read_file", path="caf\ufffd")
+
+
 def test_nul_and_lone_surrogates_break_no_encoder(root, call):
     (root / os.fsdecode(b"caf\xe9.txt")).write_text("hit")
     fill(root, {"late.txt": "x" * 9000 + "\0"})

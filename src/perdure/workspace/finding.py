@@ -12,6 +12,12 @@ from perdure.workspace.base import BuiltInTool, Inputs, current_call, entry_poin
 MAX_ENTRIES = 500
 MAX_MATCHES = 200
 _PLAIN_FOLDERS = re.compile(r"(?:[^*?\[{\\/]*/)*")
+# Patterns that are valid here, and do not mean what they do to the grep and rg commands.
+_OTHER_DIALECTS = {
+    r"(?<!\\)\\\|": r"Here \| is a plain bar. For either of two, write a|b.",
+    r"\[:[a-z]+:\]": r"There are no classes like [:alpha:] here. Use \w, \d, \s or a range.",
+    r"(?<!\\)\\n|\n": "Each line is searched by itself, so a line break never matches.",
+}
 
 Listing = FileListOutputModel | GroupOutputModel  # a list that is incomplete comes with a note saying so
 
@@ -80,5 +86,7 @@ class GrepTool(BuiltInTool[GrepInput, TextOutputModel]):
         regex = ("(?i)" if inputs.ignore_case else "") + (re.escape if inputs.literal else str)(inputs.pattern)
         query = Query(inputs.path, MAX_MATCHES, glob=inputs.glob, regex=regex)
         hits, notes = self.backend.search(query, current_call().should_stop)
+        if not hits and not inputs.literal:
+            notes += [hint for sign, hint in _OTHER_DIALECTS.items() if re.search(sign, inputs.pattern)]
         lines = [f"{hit.path}:{hit.line}:{hit.text}" for hit in hits] or ["No matches."]
         return TextOutputModel(content="\n".join([*lines, *(f"[{note}]" for note in notes)]))

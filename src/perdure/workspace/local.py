@@ -106,7 +106,8 @@ class LocalBackend:
         """The steps from the root to a path, with every link followed."""
         try:
             # A name may well begin with ~, as Office's lock files do.
-            real = Path(os.path.realpath(self.root / (os.path.expanduser(path) if path[:2] in ("~", "~/") else path)))
+            named = self.root / (os.path.expanduser(path) if path[:2] in ("~", "~/") else path)
+            real = Path(os.path.realpath(_as_on_disk(named) if "\ufffd" in path else named))
         except ValueError:
             raise OSError(errno.EINVAL, "Is not a valid path", path) from None
         if not real.is_relative_to(self.root):
@@ -115,6 +116,18 @@ class LocalBackend:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.root)!r})"
+
+
+def _as_on_disk(path: Path) -> Path:
+    """A name that is not UTF-8 is listed with U+FFFD in it. It can be asked for so, unless two look the same."""
+    found = Path()
+    for name in path.parts:
+        alike = []
+        if "\ufffd" in name:
+            with suppress(OSError):
+                alike = [other for other in os.listdir(found) if clean(other) == name]
+        found /= alike[0] if len(alike) == 1 else name
+    return found
 
 
 @contextmanager
