@@ -107,6 +107,18 @@ async def test_the_clients_user_is_asked(serve, connect, tmp_path, mode):
     assert questions[-1] == "Allow code helper to call shell?\n\necho yes >>count"
 
 
+async def test_a_call_with_no_preview_to_give_is_shown_by_its_arguments(serve, connect):
+    model, questions = serve(call("edit_file", path="later.txt", old_text="a", new_text="unseen"), "No."), []
+
+    async def decline(context, params):
+        questions.append(params.message)
+        return types.ElicitResult(action="decline")
+
+    async with connect(model, elicitation_callback=decline) as client:
+        await ask(client, "Edit")
+    assert "does not exist" in questions[0] and '"new_text":"unseen"' in questions[0]
+
+
 async def test_with_nobody_to_ask_a_call_is_denied(serve, connect, tmp_path):
     model = serve(call("shell", command="touch made"), "I may not.")
     async with connect(model) as client:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
 from typing import Any
 
 from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, Run, RunError, SessionError
@@ -10,8 +9,7 @@ from perdure.cli.display.narrator import Narrator
 from perdure.cli.loading import user_name
 from perdure.cli.seat import Seat
 from perdure.events import RunEnded, RunStarted
-from perdure.outputs import ToolOutputModel
-from perdure.tools.threads import call_user
+from perdure.workspace.preview import preview_of
 
 CARRY_ON = "Carry on from where you stopped."
 _POLL_SECONDS = 0.25
@@ -163,9 +161,6 @@ class Attendant:
             await asyncio.shield(session.refresh())
 
     async def _present(self, call: PendingCall) -> None:
-        agent, preview = self._seat.agent, None
-        tool = next((tool for tool in agent.tools if getattr(tool, "name", None) == call.name), None)
-        if call.agent == agent.name and (make_preview := getattr(tool, "preview", None)):
-            with suppress(Exception):  # its arguments are shown instead
-                preview = await call_user(make_preview, call.arguments)
-        self._narrator.ask(call, preview if isinstance(preview, ToolOutputModel) else None, agent.name)
+        agent = self._seat.agent
+        preview = await preview_of(agent.tools if call.agent == agent.name else (), call.name, call.arguments)
+        self._narrator.ask(call, preview, agent.name)

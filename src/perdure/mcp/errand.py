@@ -13,13 +13,14 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from perdure.engine import requests
 from perdure.events import ModelStarted, SubagentEvent, ToolStarted
 from perdure.journal.entries import PendingCall
+from perdure.outputs import ErrorOutputModel
 from perdure.run import Run
 from perdure.session import Session
-from perdure.tools.threads import in_thread
 from perdure.types.errors import AgentError, RunError, SessionError
 from perdure.types.jsonable import compact_json
 from perdure.types.output import AgentOutput
 from perdure.types.terminal import printable
+from perdure.workspace.preview import preview_of
 
 _BY = "MCP client"
 _YES_OR_NO: dict[str, Any] = {"type": "object", "properties": {}}
@@ -99,12 +100,13 @@ class Errand:
         return offer is not None and (offer.form is not None or offer.url is None)  # one that names no mode has forms
 
     async def _question(self, call: PendingCall) -> str:
-        agent, shown = self._session.agent, compact_json(call.arguments)
-        for tool in agent.tools if agent and agent.name == call.agent else ():
-            if getattr(tool, "name", None) == call.name and (preview := getattr(tool, "preview", None)):
-                shown = (await in_thread(preview, call.arguments)).handle_console()
+        agent = self._session.agent
+        preview = await preview_of(agent.tools if agent and agent.name == call.agent else (), call.name, call.arguments)
+        shown = [] if preview is None else [preview.handle_console()]
+        if preview is None or isinstance(preview, ErrorOutputModel):  # an error does not say what would be run
+            shown.append(compact_json(call.arguments))
         warning = "This call has started before, and may have taken effect." if call.is_repeat else ""
-        lines = [f"Allow {call.agent} to call {call.name}?", call.reason, warning, shown]
+        lines = [f"Allow {call.agent} to call {call.name}?", call.reason, warning, *shown]
         return printable("\n\n".join(filter(None, lines)))
 
 
