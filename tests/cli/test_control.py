@@ -34,7 +34,8 @@ def test_a_pause_is_approved_and_resumed_from_anywhere_with_no_options(perdure, 
     assert paused.stdout == "" and "+hello" in paused.stderr and "perdure approve s call_" in paused.stderr
     assert [one["id"] for one in json_lines(perdure("sessions", "--status", "paused", "--json"))] == ["s"]
     perdure("resume", "s", status=3)
-    perdure("approve", "s", "--by", "ada", "--arguments", '{"path": "b.txt", "content": "changed"}')
+    approved = perdure("approve", "s", "--by", "ada", "--arguments", '{"path": "b.txt", "content": "changed"}')
+    assert approved.stderr.endswith("Go on with: perdure resume s\n")
     assert os.listdir(perdure.folder) == []
     assert perdure("resume", "s", cwd=tmp_path).stdout == "Written.\n"
     assert os.listdir(perdure.folder) == ["b.txt"]
@@ -110,6 +111,8 @@ def test_fork_export_import_and_delete(perdure):
     assert [message["content"] for message in server.requests[2]["messages"][1:]] == ["First", "One.", "Instead"]
     assert {request["model"] for request in server.requests} == {"chosen"}
     assert perdure("import", "-", "--id", "copy", input=perdure("export", "s").stdout).stdout == "copy\n"
+    assert perdure("import", "--store", "new.db", input=perdure("export", "f").stdout).stdout == "f\n"
+    assert "Other." in perdure("show", "f", "--store", f"sqlite:///{perdure.folder}/new.db").stdout
     perdure("delete", "s", "mistyped", status=1)
     perdure("delete", "s", "f")
     header, row = perdure("sessions").stdout.splitlines()

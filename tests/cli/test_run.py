@@ -141,6 +141,10 @@ def test_a_failure_is_one_line_and_can_be_tried_again(perdure):
         (["run", "x", "--agent", "broken:agent"], 2, "(broken.py, line 1): ZeroDivisionError"),
         (["run", "x", "--agent", "broken:agent", "--sandbox"], 2, "only the built-in agent"),
         (["resume", "nothing"], 1, "no session 'nothing'"),
+        (["resume", "s", "--store", "typo.db"], 1, "no store at typo.db"),
+        (["show", "s", "--store", "sqlite:///typo.db"], 1, "no store at typo.db"),
+        (["sessions", "--store", "typo.db"], 0, "no store at typo.db"),
+        (["run", "x", "--store", "agents"], 2, "not a store URL"),
         (["import", "broken.py"], 1, "line 1"),
     ],
 )
@@ -150,6 +154,7 @@ def test_a_mistake_gives_one_line(perdure, words, status, expected):
     done = perdure(*words, status=status)
     [line] = done.stderr.splitlines()
     assert expected in line and done.stdout == ""
+    assert not list(perdure.folder.glob("*.db*"))
 
 
 def test_a_key_in_the_environment_does_not_pick_a_model(perdure, tmp_path):
@@ -164,6 +169,7 @@ def test_a_key_in_the_environment_does_not_pick_a_model(perdure, tmp_path):
 
 def test_an_own_agent_keeps_its_renderings_and_its_prints_stay_off_stdout(perdure):
     (perdure.folder / "shop.py").write_text("""
+import os, sys
 from pydantic import BaseModel
 from perdure import Agent
 from perdure.outputs import ToolOutputModel
@@ -175,21 +181,28 @@ class Order(ToolOutputModel):
 
 class Resolution(BaseModel):
     refund: bool
+    note: str
 
 def lookup():
     "Find the order."
     print("looking \\x1b[2J")
+    os.system("echo from a child")
+    sys.stdout.buffer.write(b"as bytes")
     return Order()
 
 agent = Agent("openai-chat:own", tools=[lookup], output=Resolution)
 """)
+    answer = {"refund": True, "note": f"{ESCAPES} \x7f é 🙂"}
     server = perdure.model(
         lambda body: (
-            call(body["tools"][-1]["function"]["name"], refund=True) if len(body["messages"]) > 2 else call("lookup")
+            call(body["tools"][-1]["function"]["name"], **answer) if len(body["messages"]) > 2 else call("lookup")
         )
     )
-    done = perdure("run", "Where is it?", "--agent", "shop:agent")
-    assert json.loads(done.stdout) == {"refund": True}
+    done = perdure(
+        "run", "Where is it?", "--agent", "shop:agent", env=perdure.environment | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert json.loads(done.stdout) == answer and is_harmless(done.stdout)
+    assert "from a child" in done.stderr and "as bytes" in done.stderr
     assert "Order A17 has shipped" in done.stderr and "looking \\x1b[2J" in done.stderr
     assert server.requests[0]["model"] == "own"  # not PERDURE_MODEL
     perdure("run", "Where is it?", "--agent", "shop.py:agent", "--model", "openai-chat:other")

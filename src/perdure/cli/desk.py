@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,10 +15,8 @@ from perdure import AgentError, ConfigError, NotFoundError, PendingCall, Runtime
 from perdure.cli import remembered
 from perdure.cli.hints import Hints
 from perdure.cli.loading import user_name
-from perdure.cli.streams import out, tell, write_json
+from perdure.cli.streams import out, tell, write_encoded_json, write_json
 from perdure.types.terminal import printable
-
-_OBEYED_BY_TERMINALS = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # and left as they are by a JSON encoder
 
 
 @dataclass(frozen=True)
@@ -82,7 +79,7 @@ class Desk:
     def _say_what_is_next(self, session: Session[Any, Any]) -> None:
         if session.pending:
             tell(f"Still waiting: {_listed(session.pending)}")
-        elif session.status == "paused":
+        elif session.status in ("paused", "running"):  # with nothing left to decide, it counts as running
             tell(f"Go on with: {Hints(session.id, self.store).command('resume')}")
 
     async def stop(self, session_id: str) -> None:
@@ -105,8 +102,7 @@ class Desk:
     async def export(self, session_id: str, path: str | None) -> None:
         text = await (await self.runtime.open(session_id)).export()
         if path in (None, "-"):
-            out.file.reconfigure(encoding="utf-8")  # type: ignore[attr-defined]
-            out.write(_OBEYED_BY_TERMINALS.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+            write_encoded_json(text)
             return
         try:
             with open(path or "", "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -128,11 +124,13 @@ class Desk:
             tell(f"Deleted {session_id}.")
 
 
-def read_export(path: str) -> bytes:
+def read_export(path: str | None) -> bytes:
+    if path is None and sys.stdin.isatty():
+        raise ConfigError("Name the file that `perdure export` wrote, or pipe it in.")
     try:
-        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        return sys.stdin.buffer.read() if path is None or path == "-" else Path(path).read_bytes()
     except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
+        raise ConfigError(f"Cannot read {path or 'stdin'}: {error.strerror}") from None
 
 
 def _chosen(session: Session[Any, Any], call_id: str | None, every: bool) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import getpass
 import importlib
 import os
+import re
 import sys
 import traceback
 from contextlib import redirect_stdout
@@ -12,10 +13,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from perdure.types.errors import ConfigError, describe
+from perdure.types.errors import ConfigError, NotFoundError, describe
 
 if TYPE_CHECKING:
     from perdure import Agent
+
+_SQLITE = "sqlite:///"
+# A bare word or a connection string is more likely a mistake than a file, and may hold a password.
+_FILE = re.compile(r"(?:~|\.{0,2})/.+|[^:=@]+\.(?:db|sqlite3?)")
 
 
 def data_folder() -> Path:
@@ -40,7 +45,16 @@ def user_name() -> str:
 def store_url(given: str | None) -> str:
     if given == "":  # an unset shell variable must not send sessions somewhere else
         raise ConfigError("--store is empty. Give a URL such as sqlite:///agents.db, or leave it out.")
-    return given or os.environ.get("PERDURE_STORE") or f"sqlite:///{data_folder() / 'sessions.db'}"
+    named = given or os.environ.get("PERDURE_STORE") or f"{_SQLITE}{data_folder() / 'sessions.db'}"
+    return f"{_SQLITE}{named}" if _FILE.fullmatch(named) else named
+
+
+def existing_store_url(given: str | None) -> str:
+    """For a command that needs a stored session, and must not leave an empty database under a mistyped name."""
+    url = store_url(given)
+    if given and url.startswith(_SQLITE) and not os.path.exists(os.path.expanduser(path := url.removeprefix(_SQLITE))):
+        raise NotFoundError(f"There is no store at {path}. Check --store, and the current folder.")
+    return url
 
 
 def load_agent(spec: str, folder: str | None = None) -> Agent[Any, Any]:

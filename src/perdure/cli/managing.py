@@ -18,15 +18,15 @@ By = Annotated[str | None, Option(metavar="NAME", help="Who decided, for the jou
 NewId = Annotated[str | None, Option("--id", metavar="ID", help="The new session's id.")]
 
 
-def _at_desk(store: str | None, work: Callable[[Desk], Awaitable[None]]) -> None:
+def _at_desk(store: str | None, work: Callable[[Desk], Awaitable[None]], *, may_create: bool = False) -> None:
     import asyncio
 
     from perdure import Runtime
     from perdure.cli.desk import Desk
-    from perdure.cli.loading import store_url
+    from perdure.cli.loading import existing_store_url, store_url
 
     async def main() -> None:
-        async with Runtime(store_url(store)) as runtime:
+        async with Runtime(store_url(store) if may_create else existing_store_url(store)) as runtime:
             await work(Desk(runtime, store))
 
     asyncio.run(main())
@@ -44,7 +44,13 @@ def sessions(
     as_json: o.AsJson = False,
 ) -> None:
     """List sessions, newest first."""
-    _at_desk(store, lambda desk: desk.list_sessions(status, metadata or (), limit, as_json=as_json))
+    from perdure import NotFoundError
+    from perdure.cli.streams import tell
+
+    try:
+        _at_desk(store, lambda desk: desk.list_sessions(status, metadata or (), limit, as_json=as_json))
+    except NotFoundError as error:  # a store that nothing has written to yet is empty, which is no failure
+        tell(str(error))
 
 
 def show(
@@ -107,7 +113,7 @@ def export(
 
 
 def import_(
-    file: Annotated[str, Argument(metavar="FILE", help="What `export` wrote, or - for stdin.")],
+    file: Annotated[str | None, Argument(metavar="FILE", help="What `export` wrote. Default: piped input.")] = None,
     new_id: NewId = None,
     store: o.StoreUrl = None,
 ) -> None:
@@ -115,7 +121,7 @@ def import_(
     from perdure.cli.desk import read_export
 
     data = read_export(file)
-    _at_desk(store, lambda desk: desk.import_session(data, new_id))
+    _at_desk(store, lambda desk: desk.import_session(data, new_id), may_create=True)
 
 
 def delete(

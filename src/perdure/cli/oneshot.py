@@ -33,6 +33,7 @@ _SLOW_CALL_SECONDS = 1.5
 
 async def run_once(request: Request, prompt: AgentInput | None, *, as_json: bool) -> Exit:
     """Send a prompt or, with none, resume."""
+    streams.reserve_stdout()
     async with open_seat(request) as seat:
         if prompt is not None or seat.session.status != "finished":
             await seat.load_model()
@@ -146,8 +147,12 @@ class OneShot:
             pending = msgspec.to_builtins(session.pending)
             result = {"status": output.status, "output": output.to_dict(), "pending": pending}
             self._take(AgentEvent("result", result, source=self._seat.agent.name))
-        elif self._holds_answer and output.status == "finished" and (answer := printable(output.to_text())):
-            out.write(answer if answer.endswith("\n") else f"{answer}\n")
+        elif self._holds_answer and output.status == "finished" and (answer := output.to_text()):
+            answer = answer.removesuffix("\n") + "\n"
+            if output.content.kind == "Json":
+                streams.write_encoded_json(answer)
+            else:
+                out.write(printable(answer))
         self._narrator.start_block()
         match output.status:
             case "failed":

@@ -20,7 +20,7 @@ StoreUrl = Annotated[
     Option(
         "--store",
         metavar="URL",
-        help="sqlite:///FILE or postgresql://HOST/DATABASE. Default: PERDURE_STORE, else a file in your data folder.",
+        help="FILE.db, sqlite:///FILE or postgresql://HOST/DATABASE. Default: PERDURE_STORE, else your data folder.",
     ),
 ]
 AgentName = Annotated[

@@ -11,7 +11,7 @@ from perdure import Agent, AgentError, ConfigError, NotFoundError, PendingCall, 
 from perdure.cli import builtin, remembered
 from perdure.cli.hints import Hints
 from perdure.cli.launch import Launch
-from perdure.cli.loading import store_url
+from perdure.cli.loading import existing_store_url, store_url
 from perdure.ports.model import model_id
 
 _TITLE_CHARACTERS = 80
@@ -96,7 +96,8 @@ class Seat:
 async def open_seat(request: Request) -> AsyncIterator[Seat]:
     if request.latest and request.session_id is not None:
         raise ConfigError("Give --continue or --session, not both.")
-    async with Runtime(store_url(request.store), grace=_GRACE_SECONDS) as runtime:
+    url = (existing_store_url if request.must_exist or request.latest else store_url)(request.store)
+    async with Runtime(url, grace=_GRACE_SECONDS) as runtime:
         session_id = await _latest(runtime, request.launch) if request.latest else request.session_id
         launch = request.launch
         if session_id is not None:

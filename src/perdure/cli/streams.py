@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import atexit
 import io
 import json
 import logging
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, BinaryIO, TextIO
 
 from perdure.types.errors import AgentError, describe
 from perdure.types.terminal import printable
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+_OBEYED_BY_TERMINALS = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # and left as they are by a JSON encoder
 
 
 class Stream:
@@ -65,6 +69,16 @@ def prepare() -> None:
     logging.lastResort = _OneLineLog(logging.WARNING)
 
 
+def reserve_stdout() -> None:
+    """From now on only `out` reaches stdout. What a tool's child process or a C library writes there goes to stderr."""
+    file = out.file
+    file.flush()
+    own = open(os.dup(file.fileno()), "w", encoding=file.encoding, errors=file.errors)  # noqa: SIM115
+    os.dup2(err.file.fileno(), file.fileno())
+    vars(sys)["__stdout__"] = own
+    atexit.register(own.close)
+
+
 def tell(message: str) -> None:
     """A line for the person, which a pipe does not get."""
     err.write(printable(message) + "\n")
@@ -77,6 +91,12 @@ def complain(message: str) -> None:
 def write_json(value: object) -> None:
     """In ASCII, so that no character in it can mean anything to a terminal."""
     out.write(json.dumps(value, separators=(",", ":")) + "\n")
+
+
+def write_encoded_json(text: str) -> None:
+    """In UTF-8 whatever the locale, and with JSON's own escapes for controls, so that it reads as the same value."""
+    out.file.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[attr-defined]
+    out.write(_OBEYED_BY_TERMINALS.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
 class Lines(io.TextIOBase):
@@ -103,6 +123,10 @@ class Lines(io.TextIOBase):
 
     def fileno(self) -> int:
         return err.file.fileno()
+
+    @property
+    def buffer(self) -> BinaryIO:
+        return err.file.buffer
 
     def close(self) -> None:
         self._text += "\n" * bool(self._text and not self._text.endswith("\n"))

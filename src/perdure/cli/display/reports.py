@@ -52,5 +52,5 @@ async def show_session(session: Session[Any, Any], after: int, hints: Hints, *, 
     if session.pending:
         tell("\n".join(["", *hints.to_decide(session.pending)]))
     elif session.status in ("running", "paused", "failed"):
-        aim = "Follow it, or carry it on if its process has gone," if session.status == "running" else "Go on"
+        aim = "Follow it, or carry it on if no process is running it," if session.status == "running" else "Go on"
         tell(f"{aim} with: {hints.command('resume')}")
