@@ -94,7 +94,7 @@ async def test_a_thousand_turns_leave_little_in_temporal_and_no_content(cluster,
 
     server = serve(script)
     agent = Agent(server.model(context_window=16_000), tools=[fetch], limits=Limits(max_turns=2000))
-    await cluster.worker(agent, slice_seconds=0.25)  # hundreds of times as many slices as by default
+    await cluster.worker(agent, slice_seconds=0.1)  # hundreds of times as many slices as by default
     session = await (await cluster.sender()).session(agent, "s")
     assert (await (await session.send("A confidential task")).output()).value == "A confidential answer"
     assert await outcomes(session) == ["ok"] * 999
@@ -110,7 +110,7 @@ async def test_a_thousand_turns_leave_little_in_temporal_and_no_content(cluster,
 
 @pytest.mark.timeout(400)
 async def test_every_session_finishes_while_workers_die_and_both_servers_restart(serve, tmp_path):
-    """CHAOS_SEED picks other moments and victims, and CHAOS_AMNESIA restarts Temporal with nothing remembered."""
+    """CHAOS_SEED picks other moments, and CHAOS_AMNESIA restarts Temporal with nothing remembered."""
     sessions, steps, chance = 200, 4, random.Random(os.environ.get("CHAOS_SEED", "1"))
 
     def script(body):
@@ -122,9 +122,11 @@ async def test_every_session_finishes_while_workers_die_and_both_servers_restart
         with Fleet(store, temporal.address, serve(script), tmp_path) as fleet:
 
             async def kill_a_worker():
-                busy = {pid for *_, pid in fleet.effects[-20:]}
-                alive = [worker for worker in fleet.workers if worker.poll() is None]
-                chance.choice([worker for worker in alive if worker.pid in busy] or alive).kill()
+                """In the middle of a call."""
+                earlier, alive = len(fleet.effects), {one.pid: one for one in fleet.workers if one.poll() is None}
+                *_, pid = await eventually(lambda: [one[2] for one in fleet.effects[earlier:] if one[2] in alive], 120)
+                alive[pid].kill()
+                alive[pid].wait()
                 replacements.append(asyncio.create_task(fleet.add("--max-runs=15")))
 
             async def restart(server):

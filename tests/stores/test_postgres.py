@@ -1,6 +1,7 @@
 """What can go wrong between a process and its database."""
 
 import asyncio
+import time
 import traceback
 from urllib.parse import urlsplit
 
@@ -112,6 +113,17 @@ async def test_an_owner_that_was_cut_off_carries_on_unless_another_has(postgres_
         (result,) = await asyncio.gather(writing, return_exceptions=True)
         assert isinstance(result, LeaseLostError) == is_taken_over
         assert (await rival.info("s")).entries == (0 if is_taken_over else 1)
+
+
+async def test_a_commit_answered_before_a_freeze_is_not_trusted_after_it(postgres_url, opened):
+    store = opened(postgres_url)
+    writing = asyncio.create_task(store.append(await leased(store), commit(0, notes(1))))
+    await asyncio.sleep(0)
+    while not sql(postgres_url, "UPDATE sessions SET epoch = 'another.1' WHERE head = 1 RETURNING 1"):
+        time.sleep(0.01)
+    time.sleep(0.6)
+    with pytest.raises(LeaseLostError):
+        await writing
 
 
 async def test_a_release_that_fails_is_made_good(postgres_url, opened):

@@ -65,6 +65,8 @@ def _reason(error: BaseException) -> str:
     """The SDK's connection errors are nested Rust values, whose innermost text says the most."""
     if fault := re.search(r"InvalidCertificate\((\w+)", str(error)):
         return f"its certificate is not trusted ({fault[1]})"
+    if "InvalidContentType" in str(error):
+        return "it does not speak TLS"
     quoted = re.findall(r'"([^"]+)"', str(error)) if isinstance(error, RuntimeError) else []
     return (quoted[-1] if quoted else str(error)).partition(": https://")[0].rstrip(".") or "no answer"
 
