@@ -3,8 +3,7 @@
     python benchmarks/local_questions.py [--set held-out|tuning|plain] [--model NAME] [--cli]
 
 The questions and their expected answers were written by a model. The prompt in `perdure.models.local` was adjusted on
-the `tuning` and `plain` sets. Of the `held-out` set only the compose.yml question, which still fails, has been used:
-to see what the model says after a failed call. Whoever adjusts the prompt on that set should write a new one.
+the `tuning` and `plain` sets. Whoever adjusts it on the `held-out` set should write a new one.
 """
 
 import argparse
@@ -56,6 +55,14 @@ FILES = {
     "paging.py": "def page(items, number=1, size=25):\n    return items[(number - 1) * size : number * size]\n",
     ".github/workflows/ci.yml": "on:\n  push:\n    branches: [trunk]\njobs:\n  test:\n    runs-on: ubuntu-latest\n",
     "handbook.md": "# Handbook\n\nThe week has 36 hours. Staff get 27 days of leave a year, and may carry 5 over.\n",
+    "CODEOWNERS": "/docs/ @writers\n/billing/ @ledger-team\n",
+    "scripts/backup.sh": "#!/bin/sh\nset -e\nrsync -a /srv/data /mnt/vault\n",
+    "receipt.txt": "Tea 12.00\nPot 26.50\nTotal 38.50\n",
+    "theme.css": "body { color: black; }\nbutton { background: teal; }\n",
+    ".nvmrc": "20.11.1\n",
+    "agenda.md": "# Planning\n\nFriday at 10, in the Kestrel room.\n\n1. Budget\n2. Hiring\n",
+    "main.c": '#include <stdio.h>\n\nint main(void) {\n    puts("Good morning");\n}\n',
+    "pom.xml": "<project>\n  <groupId>org.example</groupId>\n  <artifactId>weir</artifactId>\n</project>\n",
 }
 
 # A question, and a pattern that a right answer matches.
@@ -75,8 +82,6 @@ TUNING = [
     ("Summarise todo.md", "plumber"),
     ("List the dependencies in package.json.", "express"),
     ("Which Python version does pyproject.toml require?", r"3\.11"),
-]
-HELD_OUT = [
     ("Which Go version does go.mod ask for?", r"1\.23"),
     ("In invoices/march.csv, how much does Brightwell owe?", "1,?280"),
     ("Which command does the worker run in the Procfile?", "sidekiq"),
@@ -97,6 +102,28 @@ HELD_OUT = [
     ("Which build backend does pyproject.toml use?", "hatchling"),
     ("On which branch does .github/workflows/ci.yml run?", "trunk"),
     ("How many days of leave do staff get, going by handbook.md?", r"\b27\b"),
+]
+HELD_OUT = [
+    ("How many workers does config.yaml ask for?", r"\b6\b|six"),
+    ("Which port does the Dockerfile expose?", "3000"),
+    ("What is the test script in package.json?", "vitest"),
+    ("Check data/staff.csv: what is Mei's role?", "manager"),
+    ("In which region is production? See docs/deploy.md.", "eu-north-1"),
+    ("Who is the mail sender in settings.ini?", "post@example"),
+    ("Which task in todo.md is not done yet?", "plumber"),
+    ("what's the name of the hotel in trip.txt", "Casa Azul"),
+    ("Who maintains the billing folder, according to CODEOWNERS?", "ledger-team"),
+    ("Where does scripts/backup.sh copy the files to?", "/mnt/vault"),
+    ("What is the total on receipt.txt?", r"38\.50"),
+    ("Which colour is the button in theme.css?", "teal"),
+    ("Which Node version does .nvmrc pin?", r"20\.11"),
+    ("Find the meeting room in agenda.md", "Kestrel"),
+    ("What does main.c print?", "Good morning"),
+    ("Tell me the database name that .env.example gives.", "harbour"),
+    ("Which edition does Cargo.toml use?", "2021"),
+    ("What is the artifactId in pom.xml?", "weir"),
+    ("When is check-out? It's in guest-info.txt", r"\b11\b"),
+    ("Which licence is in LICENSE?", r"\bMIT\b"),
 ]
 # These need no tool, and pass only if at most one is called.
 PLAIN = [

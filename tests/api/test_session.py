@@ -296,8 +296,9 @@ async def test_misuse_is_explained(serve, runtime):
         await runtime.open("absent")
     with pytest.raises(ConfigError, match="must be JSON"):
         await runtime.session(agent, metadata={"when": object()})
-    with pytest.raises(ConfigError, match="not a store URL"):
-        Runtime("agents.db")
+    for store in ("agents.db", "postgres", "sqlite"):
+        with pytest.raises(ConfigError, match="not a store URL"):
+            Runtime(store)
 
 
 async def test_an_earlier_runs_events_stop_at_its_end(serve, runtime):

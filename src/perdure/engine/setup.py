@@ -40,7 +40,6 @@ class Workbench:
         self.models: dict[str, Model] = {}
         self.tools: dict[str, Tool] = {}
         self.listed: list[Tool] | None = None  # the agent's tools as last listed, toolsets included
-        self.has_warned_of_drift = False
 
     def keep(self, model: Model) -> str:
         """A name for the journal. It means this object here, and the agent's own model in any other process."""

@@ -62,8 +62,8 @@ async def call_model(execution: Execution) -> None:
     finally:
         with live.lock:
             live.is_streaming = False
-    bench = execution.driver.workbench
-    bench.has_warned_of_drift = bench.has_warned_of_drift or state.counters.warn_of_drift()
+    if state.first_drift == state.head:
+        state.counters.warn_of_drift()
 
 
 async def _request(execution: Execution) -> ModelRequest:

@@ -88,6 +88,8 @@ def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> N
     _spend(state, run, (usage,))
     if usage.input_tokens:
         state.counters.report(usage.input_tokens, state.window.size // 4)
+        if not state.first_drift and state.counters.has_drifted:
+            state.first_drift = state.head
         state.window.report(usage.input_tokens, entry.overhead, usage.model)
         if usage.input_tokens > state.windows.get(usage.model, usage.input_tokens):  # that guess was too low
             state.windows[usage.model] = usage.input_tokens

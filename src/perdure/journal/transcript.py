@@ -95,6 +95,7 @@ class Facts(Struct):
     windows: dict[str, int] = field(default_factory=dict)  # by model, as overflows have shown them
     was_refused: bool = False  # the latest request, of any run, overflowed
     has_cuts: bool = False
+    first_drift: int = 0  # the first reply whose count was far above the estimate: the one that is warned of
     error: str | None = None
 
 

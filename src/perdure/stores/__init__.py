@@ -16,7 +16,7 @@ def open_store(url: str | None) -> Store:
         from perdure.stores.sqlite.store import SqliteStore
 
         return SqliteStore(rest[1:])
-    if scheme in ("postgresql", "postgres"):
+    if url.startswith(("postgresql://", "postgres://")):
         try:
             from perdure.stores.postgres.store import PostgresStore
         except ImportError:

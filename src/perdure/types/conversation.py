@@ -142,7 +142,9 @@ class ConversationState:
         require_count("input_tokens", input_tokens)
         require_count("estimate_at_report", estimate_at_report)
         self._counters_to_change().report(input_tokens, estimate_at_report)
-        self._warned = self._warned or self._counters.warn_of_drift()
+        if self._counters.has_drifted and not self._warned:
+            self._warned = True
+            self._counters.warn_of_drift()
 
     def current_token_source(self) -> TokenSource:
         if (reported := self.last_input_tokens) is not None:

@@ -8,7 +8,7 @@ from perdure.types.errors import DecodeError
 from perdure.types.messages import StopReason
 
 _DRIFT_WORTH_A_WARNING = 2
-_logger = logging.getLogger("perdure")
+_logger = logging.getLogger("perdure.tokens")
 
 
 class Counters(Struct, omit_defaults=True):
@@ -36,14 +36,15 @@ class Counters(Struct, omit_defaults=True):
         self.last_estimate_at_report = estimate
         self.last_estimate_divergence = input_tokens / estimate if estimate else None
 
-    def warn_of_drift(self) -> bool:
-        """Log it if the estimate is far too low, and say whether it was."""
-        if (self.last_estimate_divergence or 0) <= _DRIFT_WORTH_A_WARNING:
-            return False
+    @property
+    def has_drifted(self) -> bool:
+        """Whether the estimate was far too low."""
+        return (self.last_estimate_divergence or 0) > _DRIFT_WORTH_A_WARNING
+
+    def warn_of_drift(self) -> None:
         _logger.warning(
             "Token estimate drift: the provider counted %s input tokens, %.1f times the bytes/4 estimate of %s",
             self.last_input_tokens,
             self.last_estimate_divergence,
             self.last_estimate_at_report,
         )
-        return True

@@ -37,8 +37,10 @@ def _reading(question: str, path: str, content: str, answer: str) -> list[Messag
 EXAMPLES = (
     *_chat("Hi! Name a big ocean.", "Hi! The Pacific."),
     *_reading("Which gems does the Gemfile list?", "Gemfile", 'gem "rake"\ngem "puma"', "It lists rake and puma."),
+    *_reading("Tell me which command .ci/go.sh runs", ".ci/go.sh", "make all", "It runs make all."),
     *_chat("What is 5 times 3?", "It is 15."),
     *_reading("How do I pay? Find it in home/lease.txt", "home/lease.txt", "Pay by cheque.", "You pay by cheque."),
+    *_reading("Which agent is used in the Jenkinsfile?", "Jenkinsfile", "agent any", "It uses any agent."),
 )
 
 
