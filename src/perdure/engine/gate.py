@@ -10,7 +10,6 @@ import msgspec
 from msgspec import Struct
 
 from perdure.engine.answers import OutputType
-from perdure.engine.budget import lineage
 from perdure.engine.closing import last_word
 from perdure.engine.results import result_of
 from perdure.hooks import Allow, Ask, Deny, Rewrite, ToolCall, Verdict
@@ -130,16 +129,21 @@ async def _ask_or_allow(
         return _denied(call, verdict.reason)
     if isinstance(verdict, Rewrite):
         arguments = _validate(tool, jsonable(verdict.arguments))
-    unknown = set().union(*(owner.state.unknown for owner in lineage(execution)))
-    is_repeat = (
-        bool(unknown) and not tool.repeatable and not unknown.isdisjoint(fingerprints(call.part, arguments.json))
-    )
+    is_repeat = not tool.repeatable and _is_repeat(execution, call, arguments)
     must_ask = is_repeat or isinstance(verdict, Ask)
     if not must_ask and (isinstance(verdict, Allow) or not await tool.needs_approval(execution.ctx, arguments.value)):
         return Cleared(call, tool, arguments)
     reason = _REPEAT if is_repeat else clean(verdict.reason) if isinstance(verdict, Ask) else ""
     pending = PendingCall(call.part.id, tool.name, arguments.json, execution.agent.name, reason, is_repeat)
     return ApprovalRequested(pending, tool.version)
+
+
+def _is_repeat(execution: Execution, call: OpenCall, arguments: Arguments) -> bool:
+    """Whether the same call has an unknown outcome, here or in an agent that this one works for."""
+    unknown = execution.state.unknown
+    if unknown and not unknown.isdisjoint(fingerprints(call.part, arguments.json)):
+        return True
+    return execution.parent is not None and _is_repeat(execution.parent, call, arguments)
 
 
 async def _as_decided(execution: Execution, call: OpenCall, tool: Tool, approval: Approval) -> Cleared | ToolFinished:

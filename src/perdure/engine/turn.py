@@ -82,7 +82,7 @@ async def _request(execution: Execution) -> ModelRequest:
 
 def _with_own_ids(message: Message) -> Message:
     """Providers leave out and reuse call ids. Ours are unique, so they can serve as idempotency keys."""
-    if not message.tool_calls:
+    if ToolCallPart not in map(type, message.parts):
         return message
     parts = [
         replace(part, id=f"call_{os.urandom(12).hex()}", provider_id=part.provider_id or part.id)

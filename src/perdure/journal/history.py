@@ -1,6 +1,5 @@
 """Making any list of messages into a history that every provider accepts."""
 
-from collections import defaultdict, deque
 from collections.abc import Sequence
 
 import msgspec
@@ -33,11 +32,12 @@ class History:
         return self.close()
 
     def extend(self, messages: Sequence[Message]) -> None:
-        results: defaultdict[str, deque[Message]] = defaultdict(deque)
-        for message in messages:
-            for result in message.tool_results:
-                is_plain = message.role == "tool" and len(message.parts) == 1
-                results[result.tool_call_id].append(message if is_plain else Message("tool", (result,)))
+        results: dict[str, list[Message]] = {}  # by call id, the earliest last
+        for message in reversed(messages):
+            is_plain = message.role == "tool" and len(message.parts) == 1
+            for part in reversed(message.parts):
+                if type(part) is ToolResultPart:
+                    results.setdefault(part.tool_call_id, []).append(message if is_plain else Message("tool", (part,)))
         for message in messages:
             if message.role == "user":
                 self._add(message, [part for part in message.parts if type(part) is MediaPart or _is_text(part)])
@@ -55,13 +55,13 @@ class History:
         if parts:
             self._messages.append(message if tuple(parts) == message.parts else replace(message, parts=tuple(parts)))
 
-    def _add_reply(self, message: Message, results: dict[str, deque[Message]]) -> None:
+    def _add_reply(self, message: Message, results: dict[str, list[Message]]) -> None:
         parts: list[Part] = []
         answers: list[Message] = []
         for part in message.parts:
             if type(part) is ToolCallPart:
-                waiting = results[part.id]
-                answer = waiting.popleft() if waiting else Message.tool_result(part.id, _NO_RESULT, is_error=True)
+                waiting = results.get(part.id)
+                answer = waiting.pop() if waiting else Message.tool_result(part.id, _NO_RESULT, is_error=True)
                 call = self._sendable(part)
                 if call.id != part.id:
                     answer = Message("tool", (replace(answer.tool_results[0], tool_call_id=call.id),))

@@ -31,6 +31,14 @@ class Framer:
         self._after_cr = chunk[-1:] == b"\r"
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        is_between_events = not (self._rest or self._data or self._is_error)
+        if is_between_events and chunk[:6] == b"data: " and chunk[-2:] == b"\n\n" and len(chunk) <= MAX_EVENT_BYTES:
+            whole = chunk[6:-2].split(b"\n\ndata: ")
+            if chunk.count(b"\n") == 2 * len(whole):  # as most chunks are: whole events of one line each
+                return whole
+        return self._feed_lines(chunk)
+
+    def _feed_lines(self, chunk: bytes) -> list[bytes]:
         lines = chunk.split(b"\n")
         unfinished = lines.pop()
         if self._rest and lines:
@@ -63,11 +71,14 @@ class Framer:
     def close(self) -> list[bytes]:
         """What is left. Some servers omit the last blank line; an event that was really cut off will not parse."""
         if self._is_stream:
-            return self.feed(b"\n\n\n")
+            return self.feed(b"\n\n\n") if self._rest or self._data else []
         return [bytes(self._rest)] if self._rest else []
 
     def _sniff(self, chunk: bytes) -> bytes:
         """Go by the first byte, since content types are often wrong. Returns what there is to frame."""
+        if not self._rest and chunk[:5] == b"data:":
+            self._is_stream = True
+            return chunk
         if not self._rest.startswith((b"{", b"[")):
             chunk = (bytes(self._rest) + chunk).removeprefix(_BOM).lstrip()
             self._rest.clear()
