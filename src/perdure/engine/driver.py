@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from perdure.context import AgentContext
-from perdure.context.bus import EventBus
 from perdure.engine import inbox
 from perdure.engine.closing import abandon_run
 from perdure.engine.definition import Binding
@@ -41,7 +40,6 @@ class Driver:
         self.live = Live(AgentContext(info.id, info.id), info.agent, self.log.lock)
         self.workbench = Workbench()
         self.binding: Binding | None = None  # for a run that nobody here has asked for by name
-        self.owns_context = True
         self.parent: Execution | None = None  # of a sub-agent
         self.children: dict[str, Driver] = {}  # sub-agents by call id, until the call has its result
         self.caller: Driver | None = None  # of a step
@@ -56,7 +54,7 @@ class Driver:
         self._has_news = False
         self._nudge: asyncio.Event | None = None
         self._stop_watching: Callable[[], None] | None = None
-        self._loan: tuple[RunTicket, AgentContext[Any], EventBus | None, bool] | None = None
+        self._loan: tuple[RunTicket, Callable[[], None]] | None = None  # whose context it is, and how to return it
 
     def adopt(self, context: AgentContext[Any], send: Callable[..., None] | None = None) -> None:
         """Run under a context that the caller has made."""
@@ -65,21 +63,13 @@ class Driver:
         context._values.update(self.live.context._values)
         is_stored = self.host.is_stored
         self.live.use(context._derive(session_id=context.session_id or self.id, _json_only=is_stored), send)
-        self.owns_context = False
+        self.live.owns_context = False
 
     def _borrow_context(self, ticket: RunTicket) -> None:
         """A context that was given to one run, with its interrupt and its `deps`, must not reach the next."""
         if ticket.context is not None and not (ticket.is_done or self._loan or self.execution):
-            self._loan = (ticket, self.live.context, self.live._bus.upstream, self.owns_context)
+            self._loan = ticket, self.live.set_context_aside()
             self.adopt(ticket.context)
-
-    def _return_context(self, ticket: RunTicket) -> None:
-        if self._loan is not None and self._loan[0] is ticket:
-            values = self.live.context._values.copy()
-            _, self.live.context, self.live._bus.upstream, self.owns_context = self._loan
-            self._loan = None
-            self.live.context._values.clear()
-            self.live.context._values.update(values)
 
     def let_flow(self, ticket: RunTicket) -> None:
         """The session's events are this ticket's from now on."""
@@ -255,7 +245,7 @@ class Driver:
             await asyncio.get_running_loop().create_task(self.execution.run(), context=variables)
         finally:
             self.execution = None
-            if self.owns_context:
+            if self.live.owns_context:
                 self.live.context.clear_interrupt()
 
     def _publish(self, seq: int, entry: e.Entry) -> None:
@@ -286,7 +276,9 @@ class Driver:
         if isinstance(ticket, RunTicket):
             ticket.last = self.log.stored
             del self.runs[ticket.run_id]
-            self._return_context(ticket)
+            if self._loan is not None and self._loan[0] is ticket:
+                self._loan[1]()
+                self._loan = None
         elif ticket is self.compaction:
             self.compaction = None
         else:

@@ -53,7 +53,7 @@ class Execution:
         base = driver.live.context
         is_callers_choice = base._is_configured and self.parent is None
         self.ctx: AgentContext[Any] = base._derive(
-            execution_id=run_id if driver.owns_context else base.execution_id,
+            execution_id=run_id if driver.live.owns_context else base.execution_id,
             deps=base.deps if binding.deps is None else binding.deps,
             _config=base.config if is_callers_choice else self.agent.context_config or base.config,
             _signal=Signal(base._signal if run_id else None),  # stays set, for a thread that is left behind

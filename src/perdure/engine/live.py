@@ -35,6 +35,7 @@ class Live:
         self.text: list[str] = []  # kept until the reply is published, for a reader who joins in between
         self.reasoning: list[str] = []
         self.lock = lock
+        self.owns_context = True  # False under a caller's or a parent's
         self._bus = EventBus()
         self.use(context)
 
@@ -43,6 +44,18 @@ class Live:
         self._bus.upstream = context._bus.shared
         self.context = context if send else context._derive(_bus=self._bus)
         self.send = send or self._bus.emit
+
+    def set_context_aside(self) -> Callable[[], None]:
+        """Returns what brings the present context back, with the values as they are by then."""
+        aside = self.context, self._bus.upstream, self.owns_context
+
+        def bring_back() -> None:
+            values = self.context._values.copy()
+            self.context, self._bus.upstream, self.owns_context = aside
+            self.context._values.clear()
+            self.context._values.update(values)
+
+        return bring_back
 
     def emit(self, payload: Any) -> None:
         self.send(AgentEvent(payload.event_type, payload, time.time_ns() // 1_000_000, self.source))
