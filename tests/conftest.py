@@ -1,4 +1,6 @@
 import os
+import signal
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -21,6 +23,10 @@ SETTINGS = ("PERDURE_MODEL", "PERDURE_STORE", "PERDURE_TOKEN", "DISPLAY_MODE")
 for name in list(os.environ):
     if name.startswith(PROVIDER_PREFIXES) or name in SETTINGS:
         del os.environ[name]
+
+# A shell starts a background job with SIGINT ignored, which the processes that tests send Ctrl-C to would inherit.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN and threading.current_thread() is threading.main_thread():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -164,6 +164,17 @@ async def test_parallel_calls_are_capped_and_shown_in_call_order(serve):
     assert max(most) == 2
 
 
+async def test_tools_used_are_in_call_order_whichever_finishes_first(serve):
+    second_is_done = asyncio.Event()
+
+    async def work(n: int) -> int:
+        await second_is_done.wait() if n == 1 else second_is_done.set()
+        return n
+
+    output = await Agent(serve([call("work", n=1), call("work", n=2)], "done").model(), tools=[work]).run("go")
+    assert [used.output for used in output.tools_used] == [1, 2]
+
+
 async def test_a_timeout_tells_only_its_own_call(serve):
     told = threading.Event()
 

@@ -22,7 +22,7 @@ class Report:
         self._reply: e.ModelReplied | None = None
         self._arguments: dict[str, Any] = {}
         self._started: set[str] = set()
-        self._tools: list[ToolUsage] = []
+        self._tools: dict[str, ToolUsage | None] = {}  # by id, in call order; None until there is a result
         self._steps: list[ReasoningStep] = []
         self._last_at = self._duration_ms = 0
 
@@ -58,6 +58,7 @@ class Report:
         for thought in filter(str.strip, thoughts):
             self._step(ReasoningStepType.THOUGHT, thought, entry.at)
         for call in calls:
+            self._tools[call.id] = None
             self._step(ReasoningStepType.ACTION, f"{call.name}({call.arguments})", entry.at)
             try:
                 self._arguments[call.id] = parse_arguments(call.arguments)
@@ -69,9 +70,9 @@ class Report:
         arguments = self._arguments.pop(entry.call_id)
         self._step(ReasoningStepType.OBSERVATION, entry.content, entry.at)
         if entry.is_error:
-            self._tools.append(ToolUsage.failure(entry.name, arguments, entry.text, entry.duration_ms))
+            self._tools[entry.call_id] = ToolUsage.failure(entry.name, arguments, entry.text, entry.duration_ms)
         else:
-            self._tools.append(ToolUsage.succeeded(entry.name, arguments, entry.value, entry.duration_ms))
+            self._tools[entry.call_id] = ToolUsage.succeeded(entry.name, arguments, entry.value, entry.duration_ms)
 
     def output(self, parse: Callable[[str], Any] | None) -> AgentOutput[Any]:
         """`parse` makes the typed value of a structured answer."""
@@ -97,7 +98,7 @@ class Report:
         return AgentOutput(
             content,
             metadata,
-            self._tools,
+            list(filter(None, self._tools.values())),
             self._steps,
             self._duration_ms,
             reported,
