@@ -86,8 +86,6 @@ class Live:
     def publish(self, seq: int, entry: e.Entry, is_ours: bool) -> None:
         """Tell everyone of a stored entry, after the change of state that it brings."""
         match entry:
-            case e.ToolStarted() | e.ToolFinished():
-                pass
             case e.ModelReplied():
                 if not (is_ours and self.text) and (delta := unseen_text(entry, self.source, "".join(self.text))):
                     self.send(delta)

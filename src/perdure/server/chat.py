@@ -22,6 +22,7 @@ from perdure.types.errors import AgentError, ConfigError, RunError
 from perdure.types.input import AgentInput
 from perdure.types.messages import MediaPart, Message
 from perdure.types.output import AgentOutput
+from perdure.types.trace import TokenUsage
 
 router = APIRouter(tags=["openai"])
 SESSION_HEADER = "perdure-session"
@@ -167,5 +168,4 @@ def _finish_reason(output: AgentOutput[Any]) -> str:
 
 
 def _usage(output: AgentOutput[Any]) -> Json:
-    read, written = sum(one.input_tokens for one in output.usage), sum(one.output_tokens for one in output.usage)
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    return (output.token_usage or TokenUsage()).to_dict()

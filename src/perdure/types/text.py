@@ -18,7 +18,7 @@ def is_plain(text: str) -> bool:
 
 def clean(text: str) -> str:
     """Replace NUL and lone surrogates, which JSON encoders and databases refuse, with U+FFFD."""
-    if (text.isascii() and "\0" not in text) or not _UNSTORABLE.search(text):
+    if is_plain(text) or not _UNSTORABLE.search(text):
         return text
     # The round trip joins surrogates that do form a pair.
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").replace("\0", "\ufffd")
