@@ -199,3 +199,11 @@ async def test_quantised_weights_are_kept_until_the_folder_changes(copy, capfd):
         await asyncio.sleep(0.01)
     loading.cancel()
     await settled()
+
+
+async def test_the_grammar_keeps_to_the_choice_of_tool(small):
+    tools = [ToolSpec(name, "", {"type": "object", "properties": {}}) for name in ("ring", "knock")]
+    _, reply = await ask(small, question("Say hello.", tools=tools, tool_choice="knock", max_output_tokens=120))
+    assert {call.name for call in reply.message.tool_calls} == {"knock"}
+    _, reply = await ask(small, question("Call ring.", tools=tools, tool_choice="none", max_output_tokens=20))
+    assert reply.message.text and not reply.message.tool_calls

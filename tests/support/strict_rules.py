@@ -153,6 +153,8 @@ def check_anthropic(body):
             turn = (turn or blocks) if calls.waiting else None
     if (thinking := body.get("thinking", {})).get("type") == "enabled":
         require(1024 <= thinking["budget_tokens"] < body["max_tokens"], "the budget must be below max_tokens")
+        forces = body.get("tool_choice", {}).get("type") in ("any", "tool")
+        require(not forces, "Thinking may not be enabled when tool_choice forces tool use.")
         require(not turn or "thinking" in turn[0]["type"], "Expected `thinking`, at the start of the tool loop")
 
 

@@ -48,6 +48,8 @@ def _gemini_body():
         contents: list[types.Content]
         systemInstruction: types.Content | None = None
         tools: list[types.Tool] | None = None
+        toolConfig: types.ToolConfig | None = None
+        continuationToken: str | None = None
         generationConfig: types.GenerationConfig | None = None
 
     return Body

@@ -21,6 +21,7 @@ from perdure.models.presets import Service
 from perdure.models.reader import Reader
 from perdure.models.sse import Framer
 from perdure.models.throttle import Throttle
+from perdure.models.tool_choice import check_choice
 from perdure.models.writer import REFUSALS, Writer
 from perdure.ports.model import Model, ModelEvent, ModelRequest, model_id
 from perdure.types.deltas import ModelRetry
@@ -87,7 +88,8 @@ class HostedModel(Model):
             size, progress, is_accepted = 0, 0, False
             try:
                 try:
-                    body, reader = self._write(request)
+                    body, writer = self._write(request)
+                    reader = writer.reader()
                     response = await self._endpoint.post(body, deadline)
                     if response.status >= 300:
                         raise await _refusal(response, deadline)
@@ -116,6 +118,8 @@ class HostedModel(Model):
                         raise
                 _read_the_rest(reader, framer, response)
                 reply = reader.reply()
+                if writer.checks_choice:
+                    check_choice(reply, request.tool_choice)
             except ModelError as error:
                 failure = error
             except NETWORK_ERRORS as error:
@@ -146,7 +150,7 @@ class HostedModel(Model):
             yield delta
         yield reply
 
-    def _write(self, request: ModelRequest) -> tuple[bytes, Reader]:
+    def _write(self, request: ModelRequest) -> tuple[bytes, Writer[Any]]:
         for part in request.messages[-1].parts:
             if type(part) is MediaPart and not (self.takes(part) or is_text(part)):
                 remedy = "Send its bytes instead of a URL" if part.url else "Convert it"
@@ -156,7 +160,7 @@ class HostedModel(Model):
             writer = self.writer(request, writer.distrust if writer else frozenset())
         body = writer.write(request)
         request.memo[self] = writer
-        return body, writer.reader()
+        return body, writer
 
     def _send_less(self, request: ModelRequest, complaint: str) -> bool:
         """Leave out the part of the request that the provider complains of, if there is such a part."""

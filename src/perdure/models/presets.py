@@ -30,6 +30,7 @@ class ChatService(Service):
     call_id: str = r"[!-~]{1,40}"
     needs_reasoning: bool = False  # in every message of a tool loop, even one that another model wrote
     user_may_follow_tool: bool = True
+    heeds_tool_choice: bool = True  # or else drops it without a word
     cached_on_request: tuple[str, ...] = ()  # prefixes of the models that cache only when asked to
 
 
@@ -99,6 +100,7 @@ PRESETS: dict[str, ChatService] = {
         media=("image/png", "image/jpeg", "image/webp"),
         media_urls=(),
         default_path="/v1",
+        heeds_tool_choice=False,
         thinking=_NO_MINIMAL,
     ),
     "openrouter": ChatService(

@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from hashlib import sha256
 from itertools import groupby
 from operator import attrgetter
@@ -12,6 +13,7 @@ import msgspec
 from perdure.models.media import as_text
 from perdure.models.reader import Json, Reader
 from perdure.models.schemas import plain_object
+from perdure.models.tool_choice import with_choice_in_words
 from perdure.ports.model import ModelRequest, ToolSpec
 from perdure.types.messages import MediaPart, Message, Part, TextPart, ToolCallPart
 from perdure.types.text import clean_json
@@ -29,6 +31,7 @@ _TOOL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,63}")  # what every protocol 
 REFUSALS = {
     "native": r"signature|encrypted.content|thinking.{0,30}block|'reasoning'|reasoning_(content|details)|srvtoolu_",
     "schema": r"response_format|(config|text)\.format|json_?schema|grammar|schemas? .{0,12}too (complex|many)",
+    "tool_choice": r"tool.?choice|forc\w+ tool|function.?calling.?config",
     "usage": r"stream_options|include_usage",
     "media": r"image|audio|\bpdf\b|\bfile\b|file_(data|url)|media.type|mime|multi-?modal|vision|(fetch|download).*url",
 }
@@ -59,6 +62,9 @@ class Writer(ABC, Generic[M]):
         self._written: list[Message] = []
         self._calls: dict[str, tuple[str, str]] = {}
         self._used_ids: set[str] = set()
+        self.checks_choice = "tool_choice" in distrust and chooses(request)  # which is then given in words
+        if self.checks_choice:
+            request = request.replace(tool_choice="auto")
         if "schema" in distrust:
             request = with_schema_in_words(request)
         self.instructions = request.instructions
@@ -93,6 +99,9 @@ class Writer(ABC, Generic[M]):
         return _settings(request) == self._settings and list(request.messages[: len(done)]) == done
 
     def write(self, request: ModelRequest) -> bytes:
+        newest = request.messages[-1]
+        if self.checks_choice:
+            request = with_choice_in_words(request, wire_name(request.tool_choice))
         new = request.messages[len(self._written) :]
         for role, run in groupby(new, attrgetter("role")):
             if role == "assistant":
@@ -101,7 +110,7 @@ class Writer(ABC, Generic[M]):
                 self.add(self.results([result for message in run for result in self._results(message)]))
             else:
                 for message in run:  # not merged, since the first may have been sent already
-                    self.add(self.user(self._content(message, is_newest=message is request.messages[-1])))
+                    self.add(self.user(self._content(message, is_newest=message is newest)))
         self._written += new
         return self.body()
 
@@ -169,9 +178,18 @@ def with_schema_in_words(request: ModelRequest) -> ModelRequest:
     if not request.output_schema:
         return request
     demand = f"Give your final answer as JSON alone, matching this schema: {encode(request.output_schema).decode()}"
-    return msgspec.structs.replace(
-        request, instructions=f"{request.instructions}\n\n{demand}".lstrip(), output_schema=None
-    )
+    return request.replace(instructions=f"{request.instructions}\n\n{demand}".lstrip(), output_schema=None)
+
+
+def chooses(request: ModelRequest) -> bool:
+    return request.tool_choice != "auto" and bool(request.tools)
+
+
+def spell_choice(request: ModelRequest, *, none: object, required: object, named: Callable[[str], object]) -> object:
+    """The request's `tool_choice` in a protocol's terms, or None where there is nothing to say."""
+    if not chooses(request):
+        return None
+    return {"none": none, "required": required}.get(request.tool_choice) or named(wire_name(request.tool_choice))
 
 
 def declare(tool: ToolSpec, schema_field: str = "parameters") -> Json:
@@ -222,7 +240,14 @@ def merge(base: Json, extra: Json) -> Json:
 
 
 def _settings(request: ModelRequest) -> tuple[object, ...]:
-    return request.instructions, request.tools, request.thinking_level, request.output_schema, request.max_output_tokens
+    return (
+        request.instructions,
+        request.tools,
+        request.tool_choice,
+        request.thinking_level,
+        request.output_schema,
+        request.max_output_tokens,
+    )
 
 
 def _digest(text: str) -> str:

@@ -1,11 +1,12 @@
 """What the engine asks of a model."""
 
 from collections.abc import AsyncGenerator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict, Unpack
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from perdure.types.deltas import ModelRetry, ReasoningDelta, TextDelta
+from perdure.types.errors import ConfigError
 from perdure.types.messages import Message, StopReason, Usage
 from perdure.types.settings import ThinkingLevel
 
@@ -16,6 +17,16 @@ class ToolSpec(Struct, frozen=True):
     name: str
     description: str
     parameters: dict[str, Any]  # JSON Schema of an object
+
+
+class RequestChanges(TypedDict, total=False):
+    messages: Sequence[Message]
+    instructions: str
+    tools: Sequence[ToolSpec]
+    thinking_level: ThinkingLevel | None
+    output_schema: dict[str, Any] | None
+    max_output_tokens: int | None
+    tool_choice: str
 
 
 class ModelRequest(Struct, frozen=True):
@@ -35,6 +46,21 @@ class ModelRequest(Struct, frozen=True):
     # Lives as long as the session is open, so that a model can encode each message once.
     # Between requests, unchanged messages and `tools` are the same objects.
     memo: dict[Any, Any] = field(default_factory=dict)
+    tool_choice: str = "auto"  # or "none", "required", or the name of the one tool to call
+
+    def __post_init__(self) -> None:
+        if (choice := self.tool_choice) in ("auto", "none"):
+            return
+        names = [tool.name for tool in self.tools]
+        if not (names and choice in ("required", *names)):
+            raise ConfigError(
+                f"tool_choice must be 'auto', 'none', 'required' or the name of one of the request's tools, "
+                f"not {choice!r}. The request has {', '.join(names) or 'no tools'}."
+            )
+
+    def replace(self, **changes: Unpack[RequestChanges]) -> "ModelRequest":
+        """A copy with these fields changed."""
+        return structs.replace(self, **changes)
 
 
 class ModelReply(Struct, frozen=True):

@@ -13,7 +13,16 @@ from perdure.models.presets import Service
 from perdure.models.reader import Json
 from perdure.models.schemas import anthropic_output
 from perdure.models.thinking import claude_thinking
-from perdure.models.writer import Result, Writer, arguments_of, declare, encode, present, with_schema_in_words
+from perdure.models.writer import (
+    Result,
+    Writer,
+    arguments_of,
+    declare,
+    encode,
+    present,
+    spell_choice,
+    with_schema_in_words,
+)
 from perdure.ports.model import ModelRequest
 from perdure.types.messages import MediaPart, OpaquePart, Part, ReasoningPart, TextPart, ToolCallPart
 
@@ -67,6 +76,8 @@ class AnthropicWriter(Writer[Anthropic]):
             most = min(most, model.context_window // 4)
         limit = request.max_output_tokens or model.max_output_tokens or most
         thinking, effort = claude_thinking(model.name, request.thinking_level, limit)
+        if thinking and thinking["type"] == "enabled" and request.tool_choice not in ("auto", "none"):
+            thinking = {"type": "disabled"}  # a call cannot be forced on a model that thinks to a budget
         may_sample = not thinking or thinking["type"] == "disabled"
 
         instructions, output_format = request.instructions, None
@@ -89,6 +100,12 @@ class AnthropicWriter(Writer[Anthropic]):
             output_config=present(effort=effort, format=output_format),
             system=system,
             tools=tools,
+            tool_choice=spell_choice(
+                request,
+                none={"type": "none"},
+                required={"type": "any"},
+                named=lambda name: {"type": "tool", "name": name},
+            ),
         )
 
     def user(self, parts: list[TextPart | MediaPart]) -> list[Json]:

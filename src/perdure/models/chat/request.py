@@ -11,7 +11,7 @@ from perdure.models.presets import PRESETS, ChatService
 from perdure.models.reader import Json
 from perdure.models.schemas import OPENAI_SCHEMA_MODELS, openai_format
 from perdure.models.thinking import openai_effort
-from perdure.models.writer import Result, Writer, arguments_of, declare, present, shown_after
+from perdure.models.writer import Result, Writer, arguments_of, declare, present, shown_after, spell_choice
 from perdure.ports.model import ModelRequest
 from perdure.types.errors import ConfigError
 from perdure.types.messages import MediaPart, OpaquePart, Part, ReasoningPart, TextPart, ToolCallPart
@@ -45,7 +45,7 @@ class OpenAIChat(HostedModel):
 
 class ChatWriter(Writer[OpenAIChat]):
     def __init__(self, model: OpenAIChat, request: ModelRequest, distrust: frozenset[str]) -> None:
-        super().__init__(model, request, distrust)
+        super().__init__(model, request, distrust if model.service.heeds_tool_choice else distrust | {"tool_choice"})
         self.call_id = re.compile(model.service.call_id)
         self._after_tool = False
         if self.instructions:
@@ -68,7 +68,13 @@ class ChatWriter(Writer[OpenAIChat]):
             fields["response_format"] = {"type": "json_schema", "json_schema": openai_format(request.output_schema)}
         if request.tools:
             fields["tools"] = [{"type": "function", "function": declare(tool)} for tool in request.tools]
-        return fields
+        choice = spell_choice(
+            request,
+            none="none",
+            required="required",
+            named=lambda name: {"type": "function", "function": {"name": name}},
+        )
+        return fields | present(tool_choice=choice)
 
     def user(self, parts: list[TextPart | MediaPart]) -> list[Json]:
         bridge = self._after_tool and not self.model.service.user_may_follow_tool

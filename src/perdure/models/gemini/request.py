@@ -11,7 +11,7 @@ from perdure.models.presets import Service
 from perdure.models.reader import Json
 from perdure.models.schemas import gemini_schema
 from perdure.models.thinking import gemini_thinking
-from perdure.models.writer import Result, Writer, arguments_of, declare, present, shown_after
+from perdure.models.writer import Result, Writer, arguments_of, declare, present, shown_after, spell_choice
 from perdure.ports.model import ModelRequest
 from perdure.types.messages import MediaPart, OpaquePart, Part, ReasoningPart, TextPart, ToolCallPart
 
@@ -46,10 +46,18 @@ class GeminiWriter(Writer[Gemini]):
     history_field = "contents"
 
     def settings(self, request: ModelRequest) -> Json:
-        model, schema = self.model, request.output_schema
+        model = self.model
+        # A forced call is refused together with a schema for the answer, which it could not use anyway.
+        schema = request.output_schema if request.tool_choice in ("auto", "none") else None
         functions = [declare(tool, _SCHEMA) for tool in request.tools]
         for function in functions:
             function[_SCHEMA] = gemini_schema(function[_SCHEMA])
+        choice = spell_choice(
+            request,
+            none={"mode": "NONE"},
+            required={"mode": "ANY"},
+            named=lambda name: {"mode": "ANY", "allowedFunctionNames": [name]},
+        )
         return present(
             generationConfig=present(
                 maxOutputTokens=request.max_output_tokens or model.max_output_tokens,
@@ -62,6 +70,7 @@ class GeminiWriter(Writer[Gemini]):
             ),
             systemInstruction=request.instructions and {"parts": [{"text": request.instructions}]},
             tools=functions and [{"functionDeclarations": functions}],
+            toolConfig=choice and {"functionCallingConfig": choice},
         )
 
     def user(self, parts: list[TextPart | MediaPart]) -> list[Json]:

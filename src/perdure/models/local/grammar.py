@@ -13,10 +13,10 @@ _MAX_CALLS = 8  # in one reply
 _LAYOUT = {"lenient": True, "whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def reply_grammar(tools: Sequence[ToolSpec], output_schema: dict[str, Any] | None) -> str:
+def reply_grammar(tools: Sequence[ToolSpec], output_schema: dict[str, Any] | None, *, must_call: bool = False) -> str:
     """A reply is calls to `tools`, or else an answer: JSON that fits `output_schema`, or text with no call in it."""
     rules = [
-        f"start: answer{' | calls' if tools else ''}",
+        "start: calls" if must_call else "start: answer | calls" if tools else "start: answer",
         f"answer: {_json(output_schema) if output_schema else 'TEXT'}",
         # A reply that begins with a tag must be a call, since small models make up others, such as <tool_error>.
         rf"TEXT: /[^<](?s:.*)/ & ~/(?s:.*){CALL_OPEN}(?s:.*)/",
@@ -24,7 +24,7 @@ def reply_grammar(tools: Sequence[ToolSpec], output_schema: dict[str, Any] | Non
     if tools:
         rules += [
             f'calls: opening "[" call (", " call){{0,{_MAX_CALLS - 1}}} "]{CALL_CLOSE}"',
-            f'opening: "{CALL_OPEN}"' if output_schema else f"opening[lazy]: /([^<](?s:.*))?{CALL_OPEN}/",
+            f'opening: "{CALL_OPEN}"' if output_schema or must_call else f"opening[lazy]: /([^<](?s:.*))?{CALL_OPEN}/",
             "call: " + " | ".join(f"call_{number}" for number in range(len(tools))),
         ]
     for number, tool in enumerate(tools):

@@ -99,6 +99,8 @@ class Local(Model):
                 asked, finish = yield from self._generate(runner, job, request, prompt, deltas)
                 finishes.append(finish)
                 calls = [] if must_answer or finish.cut_short else new_calls(asked, request.messages)
+                if request.tool_choice not in ("auto", "none") and not finish.cut_short:
+                    calls = asked  # a call that was demanded stands, even if it is a repeat
                 if calls or not asked or finish.cut_short:
                     break
                 # It only repeated itself, and would for ever. It is asked again, with calls ruled out.

@@ -22,9 +22,10 @@ class Prompt(NamedTuple):
 
 def build_prompt(request: ModelRequest, template: "ChatTemplate", *, must_answer: bool = False) -> Prompt:
     """With `must_answer`, the model still sees its tools, so that the prompt's beginning stays cached."""
-    schema = request.output_schema
+    schema, choice = request.output_schema, request.tool_choice
+    must_answer, must_call = must_answer or choice == "none", choice not in ("auto", "none")
     # Only one grammar can be in force, and it must know the syntax of a call to offer the choice of an answer.
-    native = template.takes_tools and not schema
+    native = template.takes_tools and not (schema or must_call)
     coached = bool(request.tools) and not native
     tools = [
         {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
@@ -44,9 +45,10 @@ def build_prompt(request: ModelRequest, template: "ChatTemplate", *, must_answer
 
     constrained = schema or coached or (must_answer and tools)
     thinking = request.thinking_level not in (None, "off") and not constrained
+    allowed = [] if must_answer else [tool for tool in request.tools if choice in ("auto", "required", tool.name)]
     return Prompt(
         template.render(chat, tools, thinking=thinking),
-        reply_grammar(() if must_answer else request.tools, schema) if constrained else None,
+        reply_grammar(allowed, schema, must_call=must_call) if constrained else None,
         [] if must_answer else tools,
     )
 

@@ -11,7 +11,7 @@ from perdure.models.reader import Json
 from perdure.models.responses.reply import ResponsesReader
 from perdure.models.schemas import OPENAI_SCHEMA_MODELS, openai_format
 from perdure.models.thinking import OPENAI_UNTHINKING, openai_effort
-from perdure.models.writer import Result, Writer, arguments_of, declare, present
+from perdure.models.writer import Result, Writer, arguments_of, declare, present, spell_choice
 from perdure.ports.model import ModelRequest
 from perdure.types.errors import ConfigError
 from perdure.types.messages import MediaPart, OpaquePart, Part, ReasoningPart, TextPart, ToolCallPart
@@ -66,6 +66,9 @@ class ResponsesWriter(Writer[OpenAIResponses]):
             instructions=request.instructions,
             # Strict is the default, and would make every optional argument required.
             tools=[{"type": "function", **declare(tool), "strict": False} for tool in request.tools],
+            tool_choice=spell_choice(
+                request, none="none", required="required", named=lambda name: {"type": "function", "name": name}
+            ),
         )
 
     def user(self, parts: list[TextPart | MediaPart]) -> list[Json]:
