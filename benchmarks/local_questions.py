@@ -1,6 +1,6 @@
 """How often a local model reads the right file and answers from it.
 
-    python benchmarks/local_questions.py [--set held-out|tuning|plain] [--model NAME] [--cli]
+    python benchmarks/local_questions.py [--set held-out|tuning|plain|steps] [--model NAME] [--cli]
 
 The questions and their expected answers were written by a model. The prompt in `perdure.models.local` was adjusted on
 the `tuning` and `plain` sets. Whoever adjusts it on the `held-out` set should write a new one.
@@ -63,6 +63,13 @@ FILES = {
     "agenda.md": "# Planning\n\nFriday at 10, in the Kestrel room.\n\n1. Budget\n2. Hiring\n",
     "main.c": '#include <stdio.h>\n\nint main(void) {\n    puts("Good morning");\n}\n',
     "pom.xml": "<project>\n  <groupId>org.example</groupId>\n  <artifactId>weir</artifactId>\n</project>\n",
+    "active.txt": "The active profile is in profiles/west.ini\n",
+    "profiles/east.ini": "quota = 210\n",
+    "profiles/west.ini": "quota = 640\n",
+    "ticket.txt": "Printer jam on floor 2. Assigned to Amara.\n",
+    "keys/locker-7.txt": "The combination is 5093.\n",
+    "entry.py": "from limits import CEILING\n\nprint(CEILING)\n",
+    "limits.py": "CEILING = 812\n",
 }
 
 # A question, and a pattern that a right answer matches.
@@ -132,7 +139,17 @@ PLAIN = [
     ("What is the capital of France?", "Paris"),
     ("Write one sentence about the sea.", "sea|ocean"),
 ]
-SETS = {"held-out": HELD_OUT, "tuning": TUNING, "plain": PLAIN}
+# Four that take one call, and six in which a second call depends on what the first one found.
+STEPS = [
+    *HELD_OUT[:4],
+    ("active.txt names a profile file. What quota does that file set?", "640"),
+    ("Who is ticket.txt assigned to, and which city does data/staff.csv give for that person?", "Lagos"),
+    ("The folder keys holds one file. Which combination is written in it?", "5093"),
+    ("Which number does entry.py print? Follow its import.", "812"),
+    ("Find the file whose name ends in .sql, and tell me which table it creates.", "shipments"),
+    ("Read active.txt, then read the file that it mentions, and give me the number in it.", "640"),
+]
+SETS = {"held-out": HELD_OUT, "tuning": TUNING, "plain": PLAIN, "steps": STEPS}
 
 
 def make_workspace(folder):
