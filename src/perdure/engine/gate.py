@@ -15,8 +15,9 @@ from perdure.engine.results import result_of
 from perdure.hooks import Allow, Ask, Deny, Rewrite, ToolCall, Verdict
 from perdure.journal.cuts import head_and_tail
 from perdure.journal.entries import ApprovalRequested, PendingCall, ToolFinished
+from perdure.journal.repeats import repeated
 from perdure.journal.steps import not_run, without_result
-from perdure.journal.transcript import Approval, OpenCall, fingerprints, parse_arguments
+from perdure.journal.transcript import Approval, OpenCall, parse_arguments
 from perdure.tools.base import Arguments, Delegate, Tool
 from perdure.tools.threads import call_user
 from perdure.types.errors import ConfigError, ToolError, describe
@@ -141,7 +142,7 @@ async def _ask_or_allow(
 def _is_repeat(execution: Execution, call: OpenCall, arguments: Arguments) -> bool:
     """Whether the same call has an unknown outcome, here or in an agent that this one works for."""
     unknown = execution.state.unknown
-    if unknown and not unknown.isdisjoint(fingerprints(call.part, arguments.json)):
+    if unknown and repeated(unknown, call.part.name, parse_arguments(call.part.arguments), arguments.json):
         return True
     return execution.parent is not None and _is_repeat(execution.parent, call, arguments)
 

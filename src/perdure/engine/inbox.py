@@ -26,7 +26,7 @@ def absorb(log: Log) -> bool:
                     continue
                 applies = True
             case e.ApprovalDecided():
-                applies = any(call.id == item.call_id for call in state.undecided)  # a failed run may be retried
+                applies = any(one.call.id == item.call_id for one in state.undecided)  # a failed run may be retried
             case e.RunResumed():
                 applies = run is not None and run.id == item.run_id and run.can_retry
             case e.Edited():

@@ -3,12 +3,16 @@
 import copy
 from collections.abc import Iterable
 
+import msgspec
+
 from perdure.journal import entries as e
-from perdure.journal.transcript import ANSWER_TOOL, Approval, OpenCall, RunState, Transcript, fingerprints
+from perdure.journal.repeats import fingerprints, repeated
+from perdure.journal.transcript import ANSWER_TOOL, Approval, OpenCall, RunState, Transcript, parse_arguments
 from perdure.journal.window import Slot
-from perdure.types.messages import Message, StopReason, Usage
+from perdure.types.messages import Message, StopReason, ToolCallPart, Usage
 
 _ENDINGS = {"failed": StopReason.ERROR, "interrupted": StopReason.ABORTED}
+_PROVIDERS_FRAMING = 500  # tokens that a provider may add to any request, which say nothing of drift
 
 
 def fold(entries: Iterable[e.Entry]) -> Transcript:
@@ -22,7 +26,7 @@ def apply(state: Transcript, entry: e.Entry) -> None:
     """Advance `state`, in place, by one entry. The result depends on nothing else."""
     state.head += 1
     if type(entry) is e.RunStarted:
-        state.run = RunState(entry.run_id, entry.agent, start=state.head, last_at=entry.at)
+        state.run = RunState(entry.run_id, entry.agent, state.head, entry.at, due_since=entry.at, progress_at=entry.at)
     run = state.run or RunState("", "", 0, 0, "finished")  # before the first run, a stand-in to be thrown away
     if run.status == "running" and not e.may_follow_a_wait(entry):
         run.worked_ms += max(0, entry.at - run.last_at)
@@ -36,18 +40,20 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             run.spent.tool_calls += call.started is None
             call.started = entry
             call.starts += 1
+            run.is_recovering = False
         case e.ToolFinished():
             _tool_finished(state, run, entry)
         case e.RunStarted():
+            run.is_workflow, run.has_deps = entry.is_workflow, entry.has_deps
             state.error = state.counters.stop_reason = None
             _add(state, entry.message)
         case e.RunResumed():
-            if run.can_retry:
-                run.rejected_answers = run.overflows = 0
-                run.resumed_at, run.just_compacted = state.head, False
-            run.status, run.can_retry, state.error = "running", False, None
-        case e.RunPaused():
-            run.status = "paused"
+            _resumed(state, run, entry)
+        case e.RunPaused() | e.RunWaiting():
+            _parked(state, run, entry)
+        case e.StepStarted(kind="call" | "run"):
+            part = ToolCallPart(entry.call_id, entry.name, msgspec.json.encode(entry.arguments).decode())
+            state.calls[entry.call_id] = OpenCall(part, step=entry)
         case e.RunEnded():
             run.status, state.error = entry.status, entry.error
             run.can_retry, run.cause = entry.status == "failed" or entry.cause is not None, entry.cause
@@ -57,13 +63,21 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             run.rejected_answers += type(entry) is e.AnswerRejected
             _add(state, entry.message)
         case e.ApprovalRequested(via=None):
-            state.calls[entry.call.id].approval = Approval(entry)
+            _ask(state, state.calls[entry.again_for or entry.call.id], entry)
         case e.ApprovalRequested(via=str(via)):
             state.calls[via].nested[entry.call.id] = Approval(entry)
         case e.ApprovalDecided():
-            for approval in (one for call in state.calls.values() for one in call.approvals):
-                if approval.request.call.id == entry.call_id:
-                    approval.decision = entry
+            for call in state.calls.values():
+                for approval in (one for one in call.approvals if one.request.call.id == entry.call_id):
+                    approval.decision, call.is_parked = entry, False
+            _has_come(run, entry)
+        case e.WaitStarted():
+            state.waits[entry.wait_id] = entry
+        case e.WaitEnded():
+            if (parent := state.waits.pop(entry.wait_id).via) is not None and entry.outcome != "cancelled":
+                state.calls[parent].ended_waits.append(entry)
+                state.calls[parent].is_parked = False
+            _has_come(run, entry)
         case e.InstructionsChanged():
             state.instructions = entry.text
         case e.ValuesChanged():
@@ -83,12 +97,64 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             run.just_compacted, state.was_refused = False, True
 
 
+def _resumed(state: Transcript, run: RunState, entry: e.RunResumed) -> None:
+    if run.can_retry:
+        run.rejected_answers = run.overflows = 0
+        run.resumed_at, run.just_compacted = state.head, False
+        _progress(run, entry)
+    if entry.after_crash:
+        run.crashes.append(entry.at)
+        run.is_recovering = True
+    if entry.agent not in ("", run.agent):  # what was approved for one agent's tool does not pass to another's
+        run.agent = entry.agent
+        for call in state.calls.values():
+            call.is_parked = False
+            if call.approval and (call.approval.decision is None or call.approval.decision.approved):
+                call.approval = None
+    run.status, run.can_retry, run.has_news, run.due_since, state.error = "running", False, False, entry.at, None
+
+
+def _parked(state: Transcript, run: RunState, entry: e.RunPaused | e.RunWaiting) -> None:
+    run.status = "paused" if type(entry) is e.RunPaused else "waiting"
+    _progress(run, entry)
+    waiting = {wait.via for wait in state.waits.values()}
+    for call in state.calls.values():
+        call.is_parked = call.part.id in waiting or any(one.decision is None for one in call.nested.values())
+        call.ended_waits = [] if call.is_parked else call.ended_waits
+
+
+def _ask(state: Transcript, call: OpenCall, entry: e.ApprovalRequested) -> None:
+    if call.started is not None:  # as a tool that needed no approval, so it starts afresh
+        call.started, call.starts, call.nested, call.is_parked = None, 0, {}, False
+        _drop_waits(state, call)
+    call.approval = Approval(entry)
+    call.times_asked += 1
+
+
+def _drop_waits(state: Transcript, call: OpenCall) -> None:
+    for wait_id in [wait_id for wait_id, wait in state.waits.items() if wait.via == call.part.id]:
+        del state.waits[wait_id]
+
+
+def _has_come(run: RunState, entry: e.Entry) -> None:
+    _progress(run, entry)
+    if run.is_parked and not run.has_news:
+        run.has_news, run.due_since = True, entry.at
+
+
+def _progress(run: RunState, entry: e.Entry) -> None:
+    run.progress_at, run.has_lost_call = entry.at, False
+    if run.crashes:
+        run.crashes = []
+
+
 def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> None:
     usage = entry.usage
     _spend(state, run, (usage,))
     if usage.input_tokens:
         state.counters.report(usage.input_tokens, state.window.size // 4)
-        if not state.first_drift and state.counters.has_drifted:
+        expected = state.window.size // 4 + entry.overhead + _PROVIDERS_FRAMING
+        if not state.first_drift and state.counters.has_drifted and usage.input_tokens > 2 * expected:
             state.first_drift = state.head
         state.window.report(usage.input_tokens, entry.overhead, usage.model)
         if usage.input_tokens > state.windows.get(usage.model, usage.input_tokens):  # that guess was too low
@@ -96,6 +162,8 @@ def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> N
     state.counters.iteration += 1
     state.counters.stop_reason = entry.stop_reason
     run.turns += 1
+    if not run.has_lost_call:
+        _progress(run, entry)
     run.overflows, run.just_compacted, state.was_refused = 0, False, False
     _add(state, entry.message)
     calls = entry.message.tool_calls
@@ -109,13 +177,23 @@ def _tool_finished(state: Transcript, run: RunState, entry: e.ToolFinished) -> N
     _spend(state, run, entry.usage)
     run.spent.tool_calls += entry.tool_calls
     state.unknown.update(entry.unknown)
-    _add(state, entry.message)
-    state.has_cuts |= entry.uncut is not None
+    if call.step is None:
+        _add(state, entry.message)
+        state.has_cuts |= entry.uncut is not None
+    if state.waits and call.started and call.started.repeatable:
+        _drop_waits(state, call)
+    if run.is_recovering and entry.is_error:
+        run.has_lost_call = True
+    else:
+        _progress(run, entry)
     if call.started:
-        if entry.outcome == "unknown":
-            state.unknown |= fingerprints(call.part, call.started.arguments)
-        elif entry.outcome == "ok" and call.approval and call.approval.request.call.is_repeat:
-            state.unknown -= fingerprints(call.part, call.started.arguments)
+        is_settled = entry.outcome == "ok" and call.approval and call.approval.request.call.is_repeat
+        if entry.outcome == "unknown" or is_settled:
+            forms = call.part.name, parse_arguments(call.part.arguments), call.started.arguments
+            if is_settled:
+                state.unknown -= repeated(state.unknown, *forms)
+            else:
+                state.unknown |= fingerprints(*forms)
     elif entry.name == ANSWER_TOOL:
         if entry.is_error:
             run.rejected_answers += 1

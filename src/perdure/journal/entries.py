@@ -5,6 +5,7 @@ This file is the format. A field may be added with a default; anything else need
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -14,6 +15,7 @@ from perdure.types.counters import Counters
 from perdure.types.messages import MediaPart, Message, StopReason, ToolResultPart, Usage
 from perdure.types.settings import ThinkingLevel
 from perdure.types.text import now_ms
+from perdure.types.time import to_datetime
 
 if TYPE_CHECKING:
     from perdure.outputs import ToolOutputModel
@@ -30,7 +32,8 @@ Outcome = Literal[
 ]
 # Why a run was interrupted, if nobody asked to abandon it. Such a run can be carried on.
 Cause = Literal["fork", "cancellation"]
-SessionStatus = Literal["new", "running", "paused", "finished", "interrupted", "failed"]
+SessionStatus = Literal["new", "running", "paused", "waiting", "finished", "interrupted", "failed"]
+WaitKind = Literal["question", "signal", "timer"]
 
 
 class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
@@ -43,17 +46,30 @@ class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="t
 
 class RunStarted(_Entry, frozen=True, tag="run_started"):
     run_id: str
-    agent: str
-    message: Message
+    agent: str  # or workflow
+    message: Message  # for a workflow, its arguments as JSON
+    is_workflow: bool = False
+    has_deps: bool = False  # so it cannot go on without any
+    not_before: int | None = None
 
 
 class RunResumed(_Entry, frozen=True, tag="run_resumed"):
-    """The run goes on after a pause, a crash or a failure."""
+    """The run goes on after a pause, a wait, a crash or a failure."""
+
+    run_id: str
+    agent: str = ""  # if it is not the run's own, it takes the run over
+    after_crash: bool = False  # its last owner died
+
+
+class RunPaused(_Entry, frozen=True, tag="run_paused"):
+    """The run parks, and needs a person."""
 
     run_id: str
 
 
-class RunPaused(_Entry, frozen=True, tag="run_paused"):
+class RunWaiting(_Entry, frozen=True, tag="run_waiting"):
+    """The run parks, and needs only a timer or a signal."""
+
     run_id: str
 
 
@@ -88,6 +104,16 @@ class AnswerRejected(_Entry, frozen=True, tag="answer_rejected"):
     """The answer did not validate as the agent's `output`. `message` tells the model why."""
 
     message: Message
+
+
+class StepStarted(_Entry, frozen=True, tag="step_started"):
+    """A workflow asks for a call, as a model's reply would. A step that reads the time is complete in itself."""
+
+    call_id: str
+    kind: Literal["call", "run", "now"]
+    name: str
+    arguments: dict[str, Any] = {}
+    counted: tuple[int, int] = (0, 0)  # for a step that is tried again, its model and tool calls that are accounted for
 
 
 class ToolStarted(_Entry, frozen=True, tag="tool_started"):
@@ -153,12 +179,15 @@ class PendingCall(Struct, frozen=True, omit_defaults=True):
     agent: str  # the one that made the call, perhaps a sub-agent
     reason: str = ""
     is_repeat: bool = False  # the same call has started before, with an unknown outcome
+    raised_at: datetime | None = None
+    expires_at: datetime | None = None  # from then on it counts as denied
 
 
 class ApprovalRequested(_Entry, frozen=True, tag="approval_requested"):
     call: PendingCall
     tool_version: str = ""
     via: str | None = None  # this session's call to the sub-agent that asks
+    again_for: str | None = None  # the call that is put up again, under a new id since an id is decided only once
 
 
 class ApprovalDecided(_Entry, frozen=True, tag="approval_decided"):
@@ -167,6 +196,49 @@ class ApprovalDecided(_Entry, frozen=True, tag="approval_decided"):
     by: str = ""
     reason: str = ""
     arguments: dict[str, Any] | None = None  # in place of those that the model gave
+
+
+class Wait(Struct, frozen=True):
+    """A question, a signal or a timer that a workflow waits for."""
+
+    id: str
+    kind: WaitKind
+    name: str  # the question's text, or the signal's name
+    schema: dict[str, Any] | None  # of the answer or the signal's value
+    workflow: str  # the one that waits, perhaps a nested one
+    raised_at: datetime
+    expires_at: datetime | None  # when a timer is up, or the others time out
+
+
+class WaitStarted(_Entry, frozen=True, tag="wait_started"):
+    wait_id: str
+    kind: WaitKind
+    name: str  # for a timer, what it was given
+    workflow: str
+    deadline: int | None = None
+    schema: dict[str, Any] | None = None
+    via: str | None = None  # this session's call to the nested workflow that waits
+    again_for: str | None = None  # the wait that this one takes the place of
+
+    @property
+    def wait(self) -> Wait:
+        expires_at = None if self.deadline is None else to_datetime(self.deadline)
+        return Wait(self.wait_id, self.kind, self.name, self.schema, self.workflow, to_datetime(self.at), expires_at)
+
+
+class WaitEnded(_Entry, frozen=True, tag="wait_ended"):
+    wait_id: str
+    outcome: Literal["answered", "signalled", "expired", "cancelled"]
+    value: Any = None
+    by: str = ""
+
+
+class Signalled(_Entry, frozen=True, tag="signalled"):
+    """A signal. It stays in the inbox until a wait receives it."""
+
+    name: str
+    key: str
+    value: Any = None
 
 
 class ValuesChanged(_Entry, frozen=True, tag="values_changed"):
@@ -211,15 +283,20 @@ Entry = (
     RunStarted
     | RunResumed
     | RunPaused
+    | RunWaiting
     | RunEnded
     | InstructionsChanged
     | Steered
     | ModelReplied
     | AnswerRejected
+    | StepStarted
     | ToolStarted
     | ToolFinished
     | ApprovalRequested
     | ApprovalDecided
+    | WaitStarted
+    | WaitEnded
+    | Signalled
     | ValuesChanged
     | Edited
     | Compacted
@@ -235,7 +312,9 @@ class Interrupt(_Entry, frozen=True, tag="interrupt"):
 
 
 # What any process may put in a session's inbox. All but an interrupt go into the journal as they are.
-InboxItem = RunStarted | RunResumed | Steered | ApprovalDecided | Edited | Interrupt
+InboxItem = RunStarted | RunResumed | Steered | ApprovalDecided | WaitEnded | Signalled | Edited | Interrupt
+# What ends a stretch of a run.
+Ending = RunEnded | RunPaused | RunWaiting
 
 
 def run_key(run_id: str) -> str:
@@ -246,14 +325,30 @@ def decision_key(call_id: str) -> str:
     return f"decision:{call_id}"
 
 
+def wait_key(wait_id: str) -> str:
+    return f"wait:{wait_id}"
+
+
+def signal_key(key: str) -> str:
+    return f"signal:{key}"
+
+
 def key_of(entry: Entry | InboxItem) -> str | None:
     """The key of a fact that may happen only once in a session, by which it can also be found."""
-    if type(entry) is RunStarted:
-        return run_key(entry.run_id)
-    return decision_key(entry.call_id) if type(entry) is ApprovalDecided else None
+    if type(entry) not in _KEYED:
+        return None
+    match entry:
+        case RunStarted():
+            return run_key(entry.run_id)
+        case ApprovalDecided():
+            return decision_key(entry.call_id)
+        case WaitEnded():
+            return wait_key(entry.wait_id)
+    return signal_key(entry.key) if type(entry) is Signalled else None
 
 
-_AFTER_A_WAIT = frozenset({RunResumed, RunPaused, ApprovalDecided, Steered, Edited})
+_KEYED = frozenset({RunStarted, ApprovalDecided, WaitEnded, Signalled})
+_AFTER_A_WAIT = frozenset({RunResumed, RunPaused, RunWaiting, ApprovalDecided, WaitEnded, Signalled, Steered, Edited})
 
 
 def may_follow_a_wait(entry: Entry) -> bool:

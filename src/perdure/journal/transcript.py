@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
+from perdure.journal import entries as e
 from perdure.journal.entries import ApprovalDecided, ApprovalRequested, Cause, PendingCall, SessionStatus, ToolStarted
 from perdure.journal.window import Window
 from perdure.types.counters import Counters
 from perdure.types.messages import ToolCallPart
 from perdure.types.settings import ThinkingLevel
+from perdure.types.time import time_ms, to_datetime
 
 ANSWER_TOOL = "final_answer"  # how a model without native structured output gives its answer
 
@@ -21,16 +23,30 @@ class Approval(Struct):
     request: ApprovalRequested
     decision: ApprovalDecided | None = None
 
+    @property
+    def call(self) -> PendingCall:
+        call = self.request.call  # format 1 has the time only in the entry
+        return call if call.raised_at else replace(call, raised_at=to_datetime(self.request.at))
+
+    @property
+    def deadline(self) -> int | None:
+        return None if (expires_at := self.request.call.expires_at) is None else time_ms("expires_at", expires_at)
+
 
 class OpenCall(Struct):
     """A call with no result yet."""
 
     part: ToolCallPart
     is_cut: bool = False  # the reply hit its output limit inside this call
+    step: e.StepStarted | None = None  # if a workflow has asked for it, and not a model
     started: ToolStarted | None = None
     starts: int = 0
     approval: Approval | None = None
-    nested: dict[str, Approval] = field(default_factory=dict)  # what the sub-agent behind it has asked
+    times_asked: int = 0  # if it has been asked and has no `approval`, it must be asked again
+    # The rest is for a call with a session of its own: a sub-agent or a workflow.
+    nested: dict[str, Approval] = field(default_factory=dict)  # what that session has asked
+    ended_waits: list[e.WaitEnded] = field(default_factory=list)  # of that session, which may not have heard yet
+    is_parked: bool = False  # nothing has come for that session since the run parked
 
     @property
     def approvals(self) -> list[Approval]:
@@ -54,7 +70,15 @@ class RunState(Struct):
     agent: str
     start: int  # the sequence number of its first entry
     last_at: int
-    status: Literal["running", "paused", "finished", "interrupted", "failed"] = "running"
+    status: Literal["running", "paused", "waiting", "finished", "interrupted", "failed"] = "running"
+    is_workflow: bool = False
+    has_deps: bool = False
+    due_since: int = 0  # when it last started, resumed or was given what it had parked for
+    has_news: bool = False  # it is parked, and something that it waited for has come
+    progress_at: int = 0
+    crashes: list[int] = field(default_factory=list)  # the time of each recovery since then
+    is_recovering: bool = False  # it has crashed, and no call has come to an end by itself since
+    has_lost_call: bool = False  # a crash has cost it a call, and so the model may only be trying that again
     can_retry: bool = False
     cause: Cause | None = None
     resumed_at: int = 0  # the sequence number of the latest retry
@@ -68,7 +92,11 @@ class RunState(Struct):
 
     @property
     def is_active(self) -> bool:
-        return self.status in ("running", "paused")
+        return self.status in ("running", "paused", "waiting")
+
+    @property
+    def is_parked(self) -> bool:
+        return self.status in ("paused", "waiting")
 
 
 class Overrides(Struct):
@@ -91,6 +119,7 @@ class Facts(Struct):
     values: dict[str, Any] = field(default_factory=dict)
     run: RunState | None = None
     calls: dict[str, OpenCall] = field(default_factory=dict)
+    waits: dict[str, e.WaitStarted] = field(default_factory=dict)  # the open ones, nested workflows' included
     unknown: set[str] = field(default_factory=set)  # fingerprints of calls whose outcome is unknown
     windows: dict[str, int] = field(default_factory=dict)  # by model, as overflows have shown them
     was_refused: bool = False  # the latest request, of any run, overflowed
@@ -111,18 +140,30 @@ class Transcript(Facts):
         return self.run if self.run and self.run.is_active else None
 
     @property
-    def undecided(self) -> list[PendingCall]:
-        return [one.request.call for call in self.calls.values() for one in call.approvals if one.decision is None]
+    def undecided(self) -> list[Approval]:
+        return [one for call in self.calls.values() for one in call.approvals if one.decision is None]
 
     @property
     def pending(self) -> list[PendingCall]:
-        return self.undecided if self.active_run else []
+        return [one.call for one in self.undecided] if self.active_run else []
+
+    @property
+    def needs_person(self) -> bool:
+        return bool(self.undecided) or any(wait.kind == "question" for wait in self.waits.values())
+
+    @property
+    def deadlines(self) -> list[int]:
+        """When each timer is up, and each wait or approval expires."""
+        expiring: list[e.WaitStarted | Approval] = [*self.waits.values(), *self.undecided]
+        return [deadline for one in expiring if (deadline := one.deadline) is not None]
 
     @property
     def status(self) -> SessionStatus:
         if self.run is None:
             return "new"
-        return "running" if self.run.status == "paused" and not self.pending else self.run.status
+        if not self.run.is_parked:
+            return self.run.status
+        return "paused" if self.needs_person else "running" if self.run.has_news else "waiting"
 
 
 def parse_arguments(text: str) -> dict[str, Any]:
@@ -136,22 +177,3 @@ def parse_arguments(text: str) -> dict[str, Any]:
     if arguments is not None and not isinstance(arguments, dict):
         raise ValueError("they are not a JSON object")
     return arguments or {}
-
-
-def fingerprints(call: ToolCallPart, validated: dict[str, Any]) -> set[str]:
-    """What identifies a call as the same call again.
-
-    Validation may fill in a fresh default, such as the time. So the arguments that were written count by themselves
-    too, both as they were written and as they were validated.
-    """
-    written = parse_arguments(call.arguments)
-    forms = (validated, written, _without_defaults(validated, written))
-    return {hashlib.sha256(msgspec.json.encode((call.name, form), order="sorted")).hexdigest()[:32] for form in forms}
-
-
-def _without_defaults(validated: Any, written: Any) -> Any:
-    if isinstance(validated, dict) and isinstance(written, dict):
-        return {key: _without_defaults(validated.get(key, value), value) for key, value in written.items()}
-    if isinstance(validated, list) and isinstance(written, list) and len(validated) == len(written):
-        return list(map(_without_defaults, validated, written))
-    return validated

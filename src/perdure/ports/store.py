@@ -5,11 +5,14 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
 
+from perdure.journal.due import Due
 from perdure.journal.entries import Entry, InboxItem, SessionStatus
 from perdure.types.errors import LeaseLostError, NotFoundError, SessionError, StoreError
 from perdure.types.text import now_ms
 
-MAX_INBOX = 1_000  # prompts and steering waiting in one session
+MAX_INBOX = 1_000  # prompts that wait in one session, and as many steering messages
+MAX_SIGNALS = 10_000  # that wait in one session to be received
+DUE_WORK = ""  # in place of a session's id, `watch` takes this to hear when any session may have become due
 Change = Literal["journal", "inbox"]
 
 
@@ -31,6 +34,7 @@ class NewSession(Struct, frozen=True):
     info: SessionInfo
     entries: Sequence[Entry] = ()
     inbox: Mapping[str, InboxItem] = field(default_factory=dict)
+    due: Due | None = None
 
 
 class Query(Struct, frozen=True):
@@ -43,11 +47,37 @@ class Query(Struct, frozen=True):
     unfinished: bool = False  # only those that are running, or have more than steering in their inbox
     after: str | None = None  # the last id of the page before
     limit: int = 100
+    due_by: int | None = None  # only those that are due by this time, whether or not someone is working on them
+    programs: Sequence[str] | None = None  # only those whose next run needs one of these
 
 
 class Lease(Struct, frozen=True):
     session_id: str
     epoch: str  # never used twice, even by a session that is deleted and made again
+    follows_crash: bool = False  # the holder before this one died without letting go
+
+
+class Reservation(Struct, frozen=True):
+    """A run is kept for the caller who waits for it, so that nobody else runs it with other `deps`."""
+
+    session_id: str
+    run_id: str
+    token: str  # random, and chosen by the caller, who can so release it even after a write with no answer
+
+
+class Claim(Struct, frozen=True):
+    """What a scheduler asks for: outermost sessions that are due, and have no live lease, reservation or claim."""
+
+    programs: Sequence[str]
+    now_ms: int
+    until_ms: int  # nobody else is given them before this time, unless their lease is taken and let go first
+    limit: int
+    skipping: Sequence[tuple[str, Any]] = ()  # leave out the sessions whose metadata has any of these pairs
+
+
+class Claimed(Struct, frozen=True):
+    sessions: list[tuple[SessionInfo, Due]]  # the longest due first
+    next_ms: int | None  # the earliest due time after `now_ms` for these programs
 
 
 class Commit(Struct, frozen=True):
@@ -58,6 +88,8 @@ class Commit(Struct, frozen=True):
     taken: Sequence[str] = ()  # keys of the inbox items that these entries deal with
     snapshot: bytes | None = None
     sync: bool = False  # must survive a power cut, not only a killed process
+    due: Due | None = None
+    inbox_version: int = 0  # of the inbox that `due` was worked out from
 
 
 class Tail(Struct, frozen=True):
@@ -66,6 +98,8 @@ class Tail(Struct, frozen=True):
     entries: list[Entry]
     inbox: dict[str, InboxItem]  # by key, oldest first
     inbox_version: int  # rises with every post and withdrawal
+    due: Due | None = None  # as it is stored
+    reserved: dict[str, str] = field(default_factory=dict)  # the tokens of the live reservations, by run id
 
 
 class Store(Protocol):
@@ -73,6 +107,14 @@ class Store(Protocol):
 
     A method that names a session that does not exist raises `NotFoundError`, unless it says otherwise.
     Any other failure is a `StoreError`, after which a write may or may not have happened.
+
+    A lease, a reservation or a worker's offer is live until it is released, its store is closed, its process dies, or
+    the event loop that took it is closed.
+
+    A store keeps each session's `Due`, which the owner works out with `next_due`. It has no transcript, so when the
+    inbox changes it errs towards having the session looked at. With an active run (running, paused or waiting), an item
+    that `may_wake` brings the due time forward to the item's own. With none, the session's `Due` is the earliest
+    `due_of` its items.
     """
 
     async def create(self, sessions: Sequence[NewSession]) -> bool:
@@ -103,8 +145,29 @@ class Store(Protocol):
         """The item with this key and its number in the journal, which is None while it is in the inbox."""
         ...
 
-    async def post(self, session_id: str, key: str, item: InboxItem) -> bool:
-        """Add an item to the inbox, synced to disk. False if the inbox or the journal (`key_of`) has the key."""
+    async def post(self, session_id: str, key: str, item: InboxItem, reservation: Reservation | None = None) -> bool:
+        """Add an item to the inbox, synced to disk, and `reserve` with it.
+
+        Does neither, and returns False, if the inbox or the journal (`key_of`) has the key.
+        """
+        ...
+
+    async def reserve(self, reservation: Reservation) -> bool:
+        """Keep a run for a caller, unless another's reservation is live. It ends with the run, or its withdrawal."""
+        ...
+
+    async def claim(self, claim: Claim) -> Claimed: ...
+
+    async def postpone(self, session_id: str, until_ms: int) -> None:
+        """Give the session to no claim before this time, unless its lease is taken first."""
+        ...
+
+    async def offer(self, token: str, programs: Sequence[str]) -> None:
+        """Make known that a worker has these agents and workflows. With none, its offer ends."""
+        ...
+
+    async def offered(self) -> set[str]:
+        """The agents and workflows that some live worker has."""
         ...
 
     async def withdraw(self, session_id: str, key: str) -> bool:
@@ -115,14 +178,15 @@ class Store(Protocol):
         """Become the one writer, unless a live owner holds the lease. The store keeps it alive until `release`."""
         ...
 
-    async def release(self, lease: Lease) -> None:
-        """Give the lease up. Does nothing if it is already lost."""
+    async def release(self, held: Lease | Reservation) -> None:
+        """Give it up. Does nothing if it is already lost. If this fails, the store goes on trying by itself."""
         ...
 
     async def append(self, lease: Lease, commit: Commit) -> int:
         """Write a commit and return the inbox version.
 
         Raises `LeaseLostError`, and writes nothing, if the lease or the head is stale or a taken item is gone.
+        If the inbox has moved past `commit.inbox_version`, the rule for a changed inbox is applied to `commit.due`.
         """
         ...
 
@@ -145,10 +209,12 @@ def lost_entries(session_id: str) -> StoreError:
     return StoreError(f"The journal of session {session_id!r} has lost entries. Restore a backup of the store.")
 
 
-def inbox_full(session_id: str) -> SessionError:
-    return SessionError(f"Session {session_id!r} has {MAX_INBOX} items waiting; resume it, or withdraw some")
+def inbox_full(session_id: str, item: InboxItem) -> SessionError:
+    remedy = {"run_started": "resume it, or withdraw some", "steered": "send it a prompt"}
+    advice = remedy.get(item.event_type, "its workflow must receive some of those signals first")
+    return SessionError(f"Session {session_id!r} has {room_for(item)} items waiting; {advice}")
 
 
 def room_for(item: InboxItem) -> int:
-    """How many waiting items make an inbox too full for this one. A way to stop or decide is never refused."""
-    return MAX_INBOX if item.event_type in ("run_started", "steered") else 2**31 - 1
+    """How many items of this one's type may wait. A way to stop, decide or answer is never refused."""
+    return {"run_started": MAX_INBOX, "steered": MAX_INBOX, "signalled": MAX_SIGNALS}.get(item.event_type, 2**31 - 1)

@@ -1,21 +1,28 @@
 """A store that lasts as long as the process. Entries are immutable, so it keeps them as they are."""
 
+import asyncio
 import copy
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
-from perdure.journal.entries import Entry, InboxItem, Steered, key_of
+from perdure.journal.due import Due, due_of, may_wake
+from perdure.journal.entries import Entry, InboxItem, RunEnded, RunStarted, Steered, key_of
 from perdure.ports.store import (
+    DUE_WORK,
     Change,
+    Claim,
+    Claimed,
     Commit,
     Lease,
     NewSession,
     Query,
+    Reservation,
     SessionInfo,
     Store,
     Tail,
@@ -29,6 +36,15 @@ from perdure.stores.watchers import Watchers
 from perdure.types.text import now_ms
 
 
+class _Hold(NamedTuple):
+    token: str
+    loop: asyncio.AbstractEventLoop
+
+    @property
+    def is_live(self) -> bool:
+        return not self.loop.is_closed()
+
+
 class _Session:
     def __init__(self, new: NewSession) -> None:
         self.info = replace(_own_copy(new.info), entries=len(new.entries))
@@ -36,7 +52,11 @@ class _Session:
         self.keys: dict[str, int] = {}
         self.inbox = dict(new.inbox)
         self.inbox_version = 0
-        self.epoch: str | None = None
+        self.waiting = Counter(map(type, self.inbox.values()))
+        self.due = new.due
+        self.claimed_until = 0
+        self.lease: _Hold | None = None
+        self.reservations: dict[str, _Hold] = {}  # by run id
         self.snapshot: bytes | None = None
         self.extend(new.entries)
 
@@ -45,6 +65,33 @@ class _Session:
             self.entries.append(entry)
             if key := key_of(entry):
                 self.keys[key] = len(self.entries)
+            elif type(entry) is RunEnded:
+                self.reservations.pop(entry.run_id, None)
+
+    def take(self, key: str) -> InboxItem:
+        self.waiting[type(item := self.inbox.pop(key))] -= 1
+        return item
+
+    def reserve(self, reservation: Reservation) -> bool:
+        if self.reserved().get(reservation.run_id, reservation.token) != reservation.token:
+            return False
+        self.reservations[reservation.run_id] = _Hold(reservation.token, asyncio.get_running_loop())
+        return True
+
+    def reserved(self) -> dict[str, str]:
+        return {run_id: hold.token for run_id, hold in self.reservations.items() if hold.is_live}
+
+    def update_due(self, arrived: Iterable[InboxItem]) -> None:
+        if self.info.status not in ("running", "paused", "waiting"):
+            asked = filter(None, map(due_of, self.inbox.values()))
+            self.due = min(asked, key=lambda due: due.at_ms or 0, default=None)
+        elif self.due and (times := [item.at for item in arrived if may_wake(item)]):
+            self.due = replace(self.due, at_ms=min(times if self.due.at_ms is None else [*times, self.due.at_ms]))
+
+    def is_free_for(self, claim: Claim, due: Due, skipped: set[str]) -> bool:
+        is_held = (self.lease and self.lease.is_live) or due.run_id in self.reserved()
+        is_skipped = skipped and not skipped.isdisjoint(labels(self.info.metadata))
+        return self.claimed_until <= claim.now_ms and not (is_held or is_skipped)
 
     def matches(self, query: Query) -> bool:
         info = self.info
@@ -54,6 +101,8 @@ class _Session:
             and query.status in (None, info.status)
             and query.agent in (None, info.agent)
             and (has_work or not query.unfinished)
+            and (query.due_by is None or (self.due is not None and self.due.has_come(query.due_by)))
+            and (query.programs is None or (self.due is not None and self.due.program in query.programs))
             and set(labels(query.metadata)) <= set(labels(info.metadata))
         )
 
@@ -61,6 +110,7 @@ class _Session:
 class MemoryStore(Store):
     def __init__(self) -> None:
         self._sessions: dict[str, _Session] = {}
+        self._offers: dict[str, tuple[_Hold, Sequence[str]]] = {}
         self._lock = threading.Lock()
         self._watchers: Watchers[Change] = Watchers()
 
@@ -75,7 +125,9 @@ class MemoryStore(Store):
             if len({new.info.id for new in sessions if new.info.id not in self._sessions}) < len(sessions):
                 return False
             self._sessions.update({new.info.id: _Session(new) for new in sessions})
-            return True
+        if any(new.due for new in sessions):
+            self._watchers.notify(DUE_WORK, "inbox")
+        return True
 
     async def info(self, session_id: str) -> SessionInfo | None:
         session = self._sessions.get(session_id)
@@ -112,7 +164,8 @@ class MemoryStore(Store):
     async def tail(self, session_id: str, after: int | None) -> Tail:
         with self._lock:
             session = self._get(session_id)
-            return Tail([] if after is None else session.entries[after:], dict(session.inbox), session.inbox_version)
+            entries = [] if after is None else session.entries[after:]
+            return Tail(entries, dict(session.inbox), session.inbox_version, session.due, session.reserved())
 
     async def snapshot(self, session_id: str) -> bytes | None:
         return self._get(session_id).snapshot
@@ -124,48 +177,100 @@ class MemoryStore(Store):
                 return seq, cast(InboxItem, session.entries[seq - 1])
             return (None, session.inbox[key]) if key in session.inbox else None
 
-    async def post(self, session_id: str, key: str, item: InboxItem) -> bool:
+    async def post(self, session_id: str, key: str, item: InboxItem, reservation: Reservation | None = None) -> bool:
         with self._lock:
             session = self._get(session_id)
             if key in session.keys or key in session.inbox:
                 return False
-            if len(session.inbox) >= room_for(item):
-                raise inbox_full(session_id)
+            if session.waiting[type(item)] >= room_for(item):
+                raise inbox_full(session_id, item)
             session.inbox[key] = item
+            session.waiting[type(item)] += 1
             session.inbox_version += 1
+            if due_of(item) or session.due:
+                session.update_due([item])
+            if reservation:
+                session.reserve(reservation)
         self._watchers.notify(session_id, "inbox")
+        if not reservation:
+            self._watchers.notify(DUE_WORK, "inbox")
         return True
 
     async def withdraw(self, session_id: str, key: str) -> bool:
         with self._lock:
             session = self._get(session_id)
-            if session.inbox.pop(key, None) is None:
+            if key not in session.inbox:
                 return False
+            if type(item := session.take(key)) is RunStarted:
+                session.reservations.pop(item.run_id, None)
             session.inbox_version += 1
+            session.update_due([])
         self._watchers.notify(session_id, "inbox")
+        self._watchers.notify(DUE_WORK, "inbox")
         return True
+
+    async def reserve(self, reservation: Reservation) -> bool:
+        with self._lock:
+            return self._get(reservation.session_id).reserve(reservation)
+
+    async def claim(self, claim: Claim) -> Claimed:
+        skipped = {label for key, value in claim.skipping for label in labels({key: value})}
+        with self._lock:
+            timed = [
+                (due.at_ms, due, one)
+                for one in self._sessions.values()
+                if (due := one.due) and due.at_ms is not None and due.program in claim.programs and not one.info.parent
+            ]
+            timed.sort(key=lambda found: found[0])
+            free = ((due, one) for at, due, one in timed if at <= claim.now_ms and one.is_free_for(claim, due, skipped))
+            taken = list(islice(free, claim.limit))
+            for _, one in taken:
+                one.claimed_until = claim.until_ms
+        later = next((at for at, _, _ in timed if at > claim.now_ms), None)
+        return Claimed([(_own_copy(one.info), due) for due, one in taken], later)
+
+    async def offer(self, token: str, programs: Sequence[str]) -> None:
+        self._offers[token] = _Hold(token, asyncio.get_running_loop()), programs
+        if not programs:
+            del self._offers[token]
+
+    async def offered(self) -> set[str]:
+        return {name for hold, programs in list(self._offers.values()) if hold.is_live for name in programs}
 
     async def acquire(self, session_id: str) -> Lease | None:
         with self._lock:
             session = self._get(session_id)
-            if session.epoch is not None:
+            if (last := session.lease) is not None and last.is_live:
                 return None
-            session.epoch = os.urandom(8).hex()
-            return Lease(session_id, session.epoch)
+            session.lease, session.claimed_until = _Hold(os.urandom(8).hex(), asyncio.get_running_loop()), 0
+            return Lease(session_id, session.lease.token, follows_crash=last is not None)
 
-    async def release(self, lease: Lease) -> None:
-        if (session := self._sessions.get(lease.session_id)) and session.epoch == lease.epoch:
-            session.epoch = None
+    async def release(self, held: Lease | Reservation) -> None:
+        with self._lock:
+            if (session := self._sessions.get(held.session_id)) is None:
+                return
+            if isinstance(held, Lease):
+                if session.lease and session.lease.token == held.epoch:
+                    session.lease = None
+            elif session.reserved().get(held.run_id) == held.token:
+                del session.reservations[held.run_id]
+        if session.due and session.due.at_ms is not None:
+            self._watchers.notify(DUE_WORK, "inbox")
+
+    async def postpone(self, session_id: str, until_ms: int) -> None:
+        self._get(session_id).claimed_until = until_ms
 
     async def append(self, lease: Lease, commit: Commit) -> int:
         with self._lock:
             session = self._sessions.get(lease.session_id)
-            if not session or session.epoch != lease.epoch or len(session.entries) != commit.head:
+            if not (session and session.lease) or session.lease.token != lease.epoch:
+                raise lease_lost(lease.session_id)
+            if len(session.entries) != commit.head:
                 raise lease_lost(lease.session_id)
             if commit.taken and not all(key in session.inbox for key in commit.taken):
                 raise lease_lost(lease.session_id)
             for key in commit.taken:
-                del session.inbox[key]
+                session.take(key)
             session.extend(commit.entries)
             session.snapshot = commit.snapshot or session.snapshot
             session.info = replace(
@@ -175,6 +280,9 @@ class MemoryStore(Store):
                 total_tokens=commit.total_tokens,
                 updated_ms=now_ms(),
             )
+            session.due = commit.due
+            if session.inbox_version != commit.inbox_version:
+                session.update_due(session.inbox.values())
         self._watchers.notify(lease.session_id, "journal")
         return session.inbox_version
 

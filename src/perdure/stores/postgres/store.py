@@ -68,8 +68,6 @@ class PostgresStore(Store):
         answer = await link.run(write())
         if answer == "missing":
             raise no_such_session(session_id)
-        if answer == "full":
-            raise inbox_full(session_id)
         return answer
 
     async def create(self, sessions: Sequence[NewSession]) -> bool:
@@ -103,7 +101,9 @@ class PostgresStore(Store):
         return await self._run(reads.find, session_id, key)
 
     async def post(self, session_id: str, key: str, item: InboxItem) -> bool:
-        return bool(await self._write(session_id, writes.post(session_id, key, item), "inbox") == "done")
+        if (answer := await self._write(session_id, writes.post(session_id, key, item), "inbox")) == "full":
+            raise inbox_full(session_id, item)
+        return bool(answer == "done")
 
     async def withdraw(self, session_id: str, key: str) -> bool:
         return bool(await self._write(session_id, writes.withdraw(session_id, key), "inbox") == "done")

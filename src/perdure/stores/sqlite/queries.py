@@ -181,7 +181,7 @@ def post(db: Connection, session_id: str, key: str, item: InboxItem) -> bool:
     if _find(db, n, key):
         return False
     if waiting >= room_for(item):
-        raise inbox_full(session_id)
+        raise inbox_full(session_id, item)
     _add_to_inbox(db, n, key, item)
     db.execute("UPDATE sessions SET inbox_version = inbox_version + 1 WHERE n = ?", (n,))
     return True
