@@ -10,7 +10,7 @@ from typer import Argument, Option
 from perdure.cli import options as o
 
 if TYPE_CHECKING:
-    from perdure.cli.desk import Desk
+    from perdure.cli.session_commands import SessionCommands
 
 CallId = Annotated[str | None, Argument(metavar="CALL", help="The call's id. Not needed if only one is waiting.")]
 Every = Annotated[bool, Option("--all", help="Every waiting call.")]
@@ -18,16 +18,18 @@ By = Annotated[str | None, Option(metavar="NAME", help="Who decided, for the jou
 NewId = Annotated[str | None, Option("--id", metavar="ID", help="The new session's id.")]
 
 
-def _at_desk(store: str | None, work: Callable[[Desk], Awaitable[None]], *, may_create: bool = False) -> None:
+def _with_commands(
+    store: str | None, work: Callable[[SessionCommands], Awaitable[None]], *, may_create: bool = False
+) -> None:
     import asyncio
 
     from perdure import Runtime
-    from perdure.cli.desk import Desk
     from perdure.cli.loading import existing_store_url, store_url
+    from perdure.cli.session_commands import SessionCommands
 
     async def main() -> None:
         async with Runtime(store_url(store) if may_create else existing_store_url(store)) as runtime:
-            await work(Desk(runtime, store))
+            await work(SessionCommands(runtime, store))
 
     asyncio.run(main())
 
@@ -48,7 +50,7 @@ def sessions(
     from perdure.cli.streams import tell
 
     try:
-        _at_desk(store, lambda desk: desk.list_sessions(status, metadata or (), limit, as_json=as_json))
+        _with_commands(store, lambda commands: commands.list_sessions(status, metadata or (), limit, as_json=as_json))
     except NotFoundError as error:  # a store that nothing has written to yet is empty, which is no failure
         tell(str(error))
 
@@ -61,7 +63,7 @@ def show(
     as_json: o.AsJson = False,
 ) -> None:
     """Print a session's conversation, and what it waits for."""
-    _at_desk(store, lambda desk: desk.show(session, after, in_full=full, as_json=as_json))
+    _with_commands(store, lambda commands: commands.show(session, after, in_full=full, as_json=as_json))
 
 
 def approve(
@@ -73,7 +75,7 @@ def approve(
     store: o.StoreUrl = None,
 ) -> None:
     """Let a waiting call run once the session is resumed."""
-    _at_desk(store, lambda desk: desk.approve(session, call, every, arguments, by))
+    _with_commands(store, lambda commands: commands.approve(session, call, every, arguments, by))
 
 
 def deny(
@@ -85,12 +87,12 @@ def deny(
     store: o.StoreUrl = None,
 ) -> None:
     """Refuse a waiting call."""
-    _at_desk(store, lambda desk: desk.deny(session, call, every, reason, by))
+    _with_commands(store, lambda commands: commands.deny(session, call, every, reason, by))
 
 
 def stop(session: o.SessionId, store: o.StoreUrl = None) -> None:
     """Interrupt a session's run, in whichever process it is."""
-    _at_desk(store, lambda desk: desk.stop(session))
+    _with_commands(store, lambda commands: commands.stop(session))
 
 
 def fork(
@@ -100,7 +102,7 @@ def fork(
     store: o.StoreUrl = None,
 ) -> None:
     """Copy a session, and print the copy's id."""
-    _at_desk(store, lambda desk: desk.fork(session, turn, new_id))
+    _with_commands(store, lambda commands: commands.fork(session, turn, new_id))
 
 
 def export(
@@ -109,7 +111,7 @@ def export(
     store: o.StoreUrl = None,
 ) -> None:
     """Write a session, with its sub-agents and media, as JSON Lines."""
-    _at_desk(store, lambda desk: desk.export(session, output))
+    _with_commands(store, lambda commands: commands.export(session, output))
 
 
 def import_(
@@ -118,10 +120,10 @@ def import_(
     store: o.StoreUrl = None,
 ) -> None:
     """Store an exported session, and print its id."""
-    from perdure.cli.desk import read_export
+    from perdure.cli.session_commands import read_export
 
     data = read_export(file)
-    _at_desk(store, lambda desk: desk.import_session(data, new_id), may_create=True)
+    _with_commands(store, lambda commands: commands.import_session(data, new_id), may_create=True)
 
 
 def delete(
@@ -129,4 +131,4 @@ def delete(
     store: o.StoreUrl = None,
 ) -> None:
     """Remove sessions for good, with their sub-agents and media."""
-    _at_desk(store, lambda desk: desk.delete(sessions))
+    _with_commands(store, lambda commands: commands.delete(sessions))

@@ -15,15 +15,15 @@ from rich.text import Text
 
 from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, events
 from perdure.cli import streams
-from perdure.cli.attendant import Attendant, choices_for
 from perdure.cli.display import figures
-from perdure.cli.display.foot import Foot
-from perdure.cli.display.narrator import Narrator
+from perdure.cli.display.event_printer import EventPrinter
+from perdure.cli.display.footer import Footer
 from perdure.cli.display.paint import paint, styled
 from perdure.cli.display.prose import TypedProse, WholeProse
 from perdure.cli.inputs import read_when_ready
+from perdure.cli.opened_session import OpenedSession, Request, open_session
 from perdure.cli.options import Exit
-from perdure.cli.seat import Request, Seat, open_seat
+from perdure.cli.run_follower import RunFollower, choices_for
 from perdure.cli.streams import Lines, err, out
 from perdure.types.terminal import printable
 
@@ -34,59 +34,59 @@ _SLOW_CALL_SECONDS = 1.5
 async def run_once(request: Request, prompt: AgentInput | None, *, as_json: bool) -> Exit:
     """Send a prompt or, with none, resume."""
     streams.reserve_stdout()
-    async with open_seat(request) as seat:
-        if prompt is not None or seat.session.status != "finished":
-            await seat.load_model()
-        shot = OneShot(seat, as_json=as_json)
-        return await shot.resume() if prompt is None else await shot.send(prompt)
+    async with open_session(request) as opened:
+        if prompt is not None or opened.session.status != "finished":
+            await opened.load_model()
+        one_shot = OneShot(opened, as_json=as_json)
+        return await one_shot.resume() if prompt is None else await one_shot.send(prompt)
 
 
 class OneShot:
-    def __init__(self, seat: Seat, *, as_json: bool) -> None:
-        self._seat, self._as_json = seat, as_json
-        self._foot = Foot()
+    def __init__(self, opened: OpenedSession, *, as_json: bool) -> None:
+        self._opened, self._as_json = opened, as_json
+        self._footer = Footer()
         self._has_answered = False
         self._holds_answer = as_json or not out.is_terminal  # what is written to a pipe cannot be taken back
-        self._narrator = narrator = Narrator(self._foot.show_above, in_colour=err.is_styled)
-        narrator.shows_prompts, narrator.shows_answer = False, not self._holds_answer
+        self._printer = printer = EventPrinter(self._footer.show_above, in_colour=err.is_styled)
+        printer.shows_prompts, printer.shows_answer = False, not self._holds_answer
         if self._holds_answer:
-            narrator.prose = WholeProse(narrator.block, shows_answer=False)
+            printer.prose = WholeProse(printer.block, shows_answer=False)
         elif out.is_styled:
             from perdure.cli.display.markdown import MarkdownProse
 
-            narrator.prose = MarkdownProse(self._show_answer)
+            printer.prose = MarkdownProse(self._show_answer)
         else:
-            narrator.prose = TypedProse(out, narrator.start_block)
+            printer.prose = TypedProse(out, printer.start_block)
         can_ask = sys.stdin.isatty() and err.is_terminal
-        self._attendant = Attendant(seat, narrator, self._take, self._ask if can_ask else None)
+        self._follower = RunFollower(opened, printer, self._take, self._ask if can_ask else None)
         self._stopping: asyncio.Task[None] | None = None
 
     async def send(self, prompt: AgentInput) -> Exit:
-        with self._attending():
-            output = await self._attendant.send(prompt)
+        with self._owning_terminal():
+            output = await self._follower.send(prompt)
         return self._report(output)
 
     async def resume(self) -> Exit:
         status = Exit.FINISHED
-        with self._attending():
-            async for output in self._attendant.resume():
+        with self._owning_terminal():
+            async for output in self._follower.resume():
                 status = self._report(output)
         return status
 
     @contextmanager
-    def _attending(self) -> Iterator[None]:
+    def _owning_terminal(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
         presses = 0
 
         def on_ctrl_c(*_: object) -> None:  # not the loop's own handler, which a tool that blocks would hold up
             nonlocal presses
             if (presses := presses + 1) > 1:
-                os.write(2, f"\nLeft at once. Go on with: {printable(way_on)}\n".encode())
+                os.write(2, f"\nLeft at once. Go on with: {printable(resume_command)}\n".encode())
                 os._exit(Exit.INTERRUPTED)
             loop.call_soon_threadsafe(self._stop)
 
-        way_on = self._seat.hints.command("resume")
-        stray = Lines(lambda line: self._foot.show_above(styled(line)), loop)  # what tools print
+        resume_command = self._opened.hints.command("resume")
+        stray = Lines(lambda line: self._footer.show_above(styled(line)), loop)  # what tools print
         drawing, previous = asyncio.create_task(self._draw()), signal.signal(signal.SIGINT, on_ctrl_c)
         try:
             with redirect_stdout(stray), redirect_stderr(stray):
@@ -95,40 +95,40 @@ class OneShot:
             signal.signal(signal.SIGINT, previous)
             drawing.cancel()
             stray.close()
-            self._foot.clear()
+            self._footer.clear()
 
     def _stop(self) -> None:
-        self._stopping = self._stopping or asyncio.create_task(self._attendant.stop())
+        self._stopping = self._stopping or asyncio.create_task(self._follower.stop())
 
     async def _draw(self) -> None:
         while True:
             await asyncio.sleep(_FRAME_SECONDS)
-            self._narrator.prose.settle()
+            self._printer.prose.settle()
             if self._as_json:
                 continue
             if err.is_styled:
-                self._foot.draw(self._narrator.moving())
+                self._footer.draw(self._printer.in_progress())
             else:
-                self._narrator.announce_open_calls(older_than=_SLOW_CALL_SECONDS)
+                self._printer.announce_open_calls(older_than=_SLOW_CALL_SECONDS)
 
     def _take(self, event: AgentEvent) -> None:
         if not self._as_json:
-            self._narrator.take(event)
+            self._printer.take(event)
             return
-        streams.write_json(events.to_json(event) | {"session_id": self._seat.session.id})
+        streams.write_json(events.to_json(event) | {"session_id": self._opened.session.id})
         if out.has_no_reader:
             self._stop()
 
     def _show_answer(self, block: RenderableType) -> None:
         if err.is_terminal:
-            self._narrator.start_block()
+            self._printer.start_block()
         elif self._has_answered:  # the blank line between blocks must go where they do
             out.write("\n")
         self._has_answered = True
-        self._foot.show_above(block, out)
+        self._footer.show_above(block, out)
 
     async def _ask(self, call: PendingCall) -> str | None:
-        self._foot.show_above(styled(f"  {choices_for(call)}", "dim"))
+        self._footer.show_above(styled(f"  {choices_for(call)}", "dim"))
         termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the question does not answer it
         while True:
             err.write(paint(Text("  Allow?", "bold"), err)[0] + " ")
@@ -141,19 +141,19 @@ class OneShot:
                 return line or None
 
     def _report(self, output: AgentOutput[Any]) -> Exit:
-        session, hints = self._seat.session, self._seat.hints
-        self._foot.clear()
+        session, hints = self._opened.session, self._opened.hints
+        self._footer.clear()
         if self._as_json:
             pending = msgspec.to_builtins(session.pending)
             result = {"status": output.status, "output": output.to_dict(), "pending": pending}
-            self._take(AgentEvent("result", result, source=self._seat.agent.name))
+            self._take(AgentEvent("result", result, source=self._opened.agent.name))
         elif self._holds_answer and output.status == "finished" and (answer := output.to_text()):
             answer = answer.removesuffix("\n") + "\n"
             if output.content.kind == "Json":
                 streams.write_encoded_json(answer)
             else:
                 out.write(printable(answer))
-        self._narrator.start_block()
+        self._printer.start_block()
         match output.status:
             case "failed":
                 streams.complain(f"{output.content.value.rstrip('.')}. To try again: {hints.command('resume')}")
@@ -166,5 +166,5 @@ class OneShot:
         facts = [f"{output.token_usage.total_tokens:,} tokens"] if output.token_usage else []
         facts += [figures.dollars(output.cost)] if output.cost else []
         facts += [figures.duration(output.duration_ms / 1000), f"session {session.id}"]
-        self._foot.show_above(styled(" · ".join(facts), "dim"))
+        self._footer.show_above(styled(" · ".join(facts), "dim"))
         return Exit[output.status.upper()]

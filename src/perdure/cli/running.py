@@ -28,7 +28,7 @@ def run(
     from perdure.cli.inputs import gather
     from perdure.cli.launch import Launch
     from perdure.cli.oneshot import run_once
-    from perdure.cli.seat import Request
+    from perdure.cli.opened_session import Request
 
     launch = Launch(agent=agent, model=model, base_url=base_url, workspace=workspace, mcp=mcp, sandbox=sandbox)
     request = Request(launch=launch, store=store, session_id=session, yes=yes, latest=latest)
@@ -55,7 +55,7 @@ def chat(
     from perdure.cli.chat import open_chat
     from perdure.cli.inputs import attachment
     from perdure.cli.launch import Launch
-    from perdure.cli.seat import Request
+    from perdure.cli.opened_session import Request
 
     launch = Launch(agent=agent, model=model, base_url=base_url, workspace=workspace, mcp=mcp, sandbox=sandbox)
     request = Request(launch=launch, store=store, session_id=session, yes=yes, latest=latest)
@@ -82,7 +82,7 @@ def resume(
 
     from perdure.cli.launch import Launch
     from perdure.cli.oneshot import run_once
-    from perdure.cli.seat import Request
+    from perdure.cli.opened_session import Request
 
     launch = Launch(agent=agent, model=model, base_url=base_url, workspace=workspace, mcp=mcp, sandbox=sandbox)
     request = Request(launch=launch, store=store, session_id=session, yes=yes, must_exist=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -91,7 +91,7 @@ class MCPServer:
                     raise ToolError(f"The MCP server {self.name!r} did not list its tools: {reason}") from None
         self._require_known([tool.name for tool in listed])
         wanted = [tool for tool in listed if _among(tool.name, self._include) and not _among(tool.name, self._exclude)]
-        return [_RemoteTool(self, tool) for tool in wanted]
+        return [self._tool(tool) for tool in wanted]
 
     async def close(self) -> None:
         """Disconnect, and end the server's process. Using it again reconnects."""
@@ -108,6 +108,14 @@ class MCPServer:
 
     def __repr__(self) -> str:
         return f"<MCPServer {self.name}>"
+
+    def _tool(self, listed: types.Tool) -> Tool:
+        tool = _RemoteTool(listed, self.name, self._connection, approval=_among(listed.name, self._approval))
+        tool.name = clean(self._prefix + listed.name)
+        tool.description = clean((listed.description or listed.title or "") + self._origin).strip()
+        tool.repeatable = _among(listed.name, self._repeatable)  # never the server's hint, which anyone can set
+        tool.timeout = self.timeout
+        return tool
 
     def _connection(self) -> Connection:
         loop = asyncio.get_running_loop()
@@ -133,22 +141,18 @@ class MCPServer:
 
 
 class _RemoteTool(Tool):
-    def __init__(self, server: MCPServer, listed: types.Tool) -> None:
-        self._server = server
+    def __init__(self, listed: types.Tool, server: str, connect: Callable[[], Connection], *, approval: bool) -> None:
+        self._server, self._connect, self._approval = server, connect, approval
         self._remote_name = listed.name
         self._schema: dict[str, Any] = {"type": "object", "properties": {}, **clean_json(listed.input_schema)}
         self._schema.pop("$schema", None)
-        self.name = clean(server._prefix + listed.name)
-        self.description = clean((listed.description or listed.title or "") + server._origin).strip()
-        self.repeatable = _among(listed.name, server._repeatable)  # never the server's hint, which anyone can set
-        self.timeout = server.timeout
 
     @property
     def parameters(self) -> dict[str, Any]:
         return self._schema
 
     async def needs_approval(self, ctx: AgentContext[Any], arguments: Any) -> bool:
-        return _among(self._remote_name, self._server._approval)
+        return self._approval
 
     async def run(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> ToolOutputModel:
         return await self._call(ctx, arguments, may_retry=True)
@@ -158,9 +162,9 @@ class _RemoteTool(Tool):
             text = clean(message or (f"{progress:g} of {total:g}" if total else f"{progress:g}"))
             ctx.emit_event(AgentEvent("tool_output", ToolOutput(call_id=ctx.idempotency_key, text=f"{text}\n")))
 
-        connection = self._server._connection()
+        connection = self._connect()
         client = await connection.client()
-        server = f"The MCP server {self._server.name!r}"
+        server = f"The MCP server {self._server!r}"
         try:
             return to_output(await client.call_tool(self._remote_name, arguments, progress_callback=report))
         except Exception as raised:

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from perdure.mcp.endpoints import Endpoint, Signs
+from perdure.mcp.endpoints import Endpoint, TransportState
 from perdure.mcp.sdk import load_sdk, own_version
 from perdure.types.errors import ToolError, describe
 from perdure.types.text import clean
@@ -29,7 +29,7 @@ class Connection:
     def __init__(self, name: str, endpoint: Endpoint, start_timeout: float) -> None:
         self._name = name
         self._endpoint = endpoint
-        self._signs = Signs()
+        self._state = TransportState()
         self._client: Client | None = None
         self._failure = "it was closed"
         self._waiters = 0
@@ -42,7 +42,7 @@ class Connection:
 
     @property
     def usable(self) -> bool:
-        return not (self._ending.is_set() or self._signs.session_lost)
+        return not (self._ending.is_set() or self._state.session_lost)
 
     async def client(self) -> Client:
         self._waiters += 1
@@ -72,8 +72,8 @@ class Connection:
 
     def explain(self, reason: str) -> str:
         """A reason, with what the server said last and without its secrets."""
-        last_words = "\n".join(self._signs.last_words.strip().splitlines()[-12:])
-        text = f"{reason.rstrip('.')}." + (f" It said: {last_words}" if last_words else "")
+        last_output = "\n".join(self._state.last_output.strip().splitlines()[-12:])
+        text = f"{reason.rstrip('.')}." + (f" It said: {last_output}" if last_output else "")
         for secret in sorted(self._endpoint.secrets(), key=len, reverse=True):
             if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "***")
@@ -137,7 +137,7 @@ class Connection:
             if self._client is not None:
                 self._ending.set()
 
-        async with self._endpoint.open(self._signs) as (incoming, outgoing), anyio.create_task_group() as tasks:
+        async with self._endpoint.open(self._state) as (incoming, outgoing), anyio.create_task_group() as tasks:
             sender, receiver = anyio.create_memory_object_stream[Any]()
             tasks.start_soon(relay)
             with receiver:

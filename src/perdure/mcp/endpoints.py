@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from perdure.tools.threads import in_thread
-from perdure.workspace.process import tethered
+from perdure.workspace.process import supervised
 
 if TYPE_CHECKING:
     import httpx2
@@ -26,10 +26,10 @@ _INHERITED = re.compile(
 
 
 @dataclass
-class Signs:
+class TransportState:
     """What a transport learns that the SDK does not pass on."""
 
-    last_words: str = ""  # the end of stderr, or the last failing HTTP status
+    last_output: str = ""  # the end of stderr, or the last failing HTTP status
     session_lost: bool = False
 
 
@@ -46,30 +46,30 @@ class Command:
         return self.env.values()
 
     @asynccontextmanager
-    async def open(self, signs: Signs) -> AsyncIterator[Any]:
+    async def open(self, state: TransportState) -> AsyncIterator[Any]:
         from mcp.client.stdio import StdioServerParameters, stdio_client
 
-        program, *args = tethered(self.words) if os.name == "posix" else self.words
+        program, *args = supervised(self.words) if os.name == "posix" else self.words
         env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)} | self.env
         parameters = StdioServerParameters(command=program, args=args, env=env, cwd=self.cwd)
         reading, writing = os.pipe()
-        reader = threading.Thread(target=_keep_log, args=(reading, signs), name="perdure-mcp-log", daemon=True)
+        reader = threading.Thread(target=_keep_log, args=(reading, state), name="perdure-mcp-log", daemon=True)
         reader.start()
         try:
             with open(writing, "w") as log:
                 async with stdio_client(parameters, errlog=log) as streams:
                     yield streams
         except Exception:
-            await in_thread(reader.join, 1)  # its last words may say what went wrong
+            await in_thread(reader.join, 1)  # its last output may say what went wrong
             raise
 
 
-def _keep_log(descriptor: int, signs: Signs) -> None:
+def _keep_log(descriptor: int, state: TransportState) -> None:
     kept = b""
     with open(descriptor, "rb", buffering=0) as log:
         while data := log.read(1 << 16):
             kept = (kept + data)[-_KEPT_LOG_BYTES:]
-            signs.last_words = kept.decode(errors="replace")
+            state.last_output = kept.decode(errors="replace")
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,7 +86,7 @@ class Address:
         return [*in_url, *(word for value in self.headers.values() for word in value.split())]
 
     @asynccontextmanager
-    async def open(self, signs: Signs) -> AsyncIterator[Any]:
+    async def open(self, state: TransportState) -> AsyncIterator[Any]:
         import httpx2
         from mcp.client.sse import sse_client
         from mcp.client.streamable_http import streamable_http_client
@@ -98,10 +98,10 @@ class Address:
 
         async def observe(response: httpx2.Response) -> None:
             if response.request.method == "POST":
-                signs.last_words = f"HTTP {response.status_code} {response.reason_phrase}" if response.is_error else ""
+                state.last_output = f"HTTP {response.status_code} {response.reason_phrase}" if response.is_error else ""
                 # The protocol says 404 for a forgotten session, and many servers say 400.
                 if response.status_code in (400, 404) and "mcp-session-id" in response.request.headers:
-                    signs.session_lost = True
+                    state.session_lost = True
 
         timeout = httpx2.Timeout(30, read=None)  # a call has a deadline of its own
         async with (

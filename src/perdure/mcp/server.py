@@ -64,7 +64,7 @@ def _server(
     from mcp import MCPError, types
     from mcp.server import Server
 
-    from perdure.mcp.errand import Errand, failure
+    from perdure.mcp.agent_call import AgentCall, failure
 
     offered = types.Tool(
         name=re.sub(r"[^A-Za-z0-9_-]+", "_", agent.name).strip("_")[:64] or "agent",
@@ -85,7 +85,7 @@ def _server(
             key = params.request_state or new_id()  # a call that comes back with answers joins its own run
             # The prefix keeps a client out of the store's other sessions.
             session = await runtime.session(agent, f"mcp:{agent.name}:{name or key}", deps=deps, approve=approve)
-            return await Errand(request, session, key).carry_out(task, params.input_responses or {})
+            return await AgentCall(request, session, key).run(task, params.input_responses or {})
         except AgentError as error:
             return failure(str(error))
 

@@ -45,13 +45,13 @@ class LocalBackend:
 
     def open(self, path: str) -> BinaryIO:
         *folders, name = self._locate(path) or ["."]
-        with _blaming(path), open_folder(str(self.root), folders) as folder:
+        with _errors_naming(path), open_folder(str(self.root), folders) as folder:
             require_regular(os.stat(name, dir_fd=folder).st_mode)  # merely opening a pipe or device has effects
             return os.fdopen(open_file(name, folder), "rb")
 
     def write(self, path: str, data: bytes) -> None:
         *folders, name = self._locate(path) or ["."]
-        with _blaming(path):
+        with _errors_naming(path):
             if path.endswith("/"):
                 require_regular(stat.S_IFDIR)
             with open_folder(str(self.root), folders, create=True) as folder:
@@ -131,7 +131,7 @@ def _as_on_disk(path: Path) -> Path:
 
 
 @contextmanager
-def _blaming(path: str) -> Iterator[None]:
+def _errors_naming(path: str) -> Iterator[None]:
     """Make an error name the whole path, not the step that failed."""
     try:
         yield

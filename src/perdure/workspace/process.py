@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 PYTHON = (sys.executable, "-I", "-S")  # nothing in the workspace or the environment can change what it runs
-_TETHER = str(Path(__file__).with_name("standalone") / "tether.py")
+_SUPERVISOR = str(Path(__file__).with_name("standalone") / "supervisor.py")
 _TICK_SECONDS = 0.02
 
 
-def tethered(command: Sequence[str], *, launcher: bool = False) -> list[str]:
-    """The command line that runs a command under a tether to this process."""
-    return [*PYTHON, _TETHER, str(os.getpid()), "launcher" if launcher else "command", *command]
+def supervised(command: Sequence[str], *, launcher: bool = False) -> list[str]:
+    """The command line that runs a command under a supervisor, which ends it when this process ends."""
+    return [*PYTHON, _SUPERVISOR, str(os.getpid()), "launcher" if launcher else "command", *command]
 
 
 def run_process(
@@ -29,7 +29,7 @@ def run_process(
 ) -> int | None:
     """Run a command with empty input, and return its exit status, or None if it was stopped."""
     process = subprocess.Popen(
-        tethered(command, launcher=launcher),
+        supervised(command, launcher=launcher),
         cwd=folder,
         env=env,
         stdin=subprocess.DEVNULL,
@@ -44,7 +44,7 @@ def run_process(
         selector.register(process.stdout, selectors.EVENT_READ)
         try:
             while time.monotonic() < give_up:
-                if process.poll() is not None:  # what still holds the pipe is beyond the tether's reach
+                if process.poll() is not None:  # what still holds the pipe is beyond the supervisor's reach
                     give_up = min(give_up, time.monotonic() + 0.2)
                 elif not stopped and should_stop():
                     stopped = True

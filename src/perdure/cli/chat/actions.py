@@ -4,23 +4,23 @@ import asyncio
 from dataclasses import dataclass
 
 from perdure import ConfigError, events
-from perdure.cli.attendant import Attendant
 from perdure.cli.chat.screen import Screen
-from perdure.cli.display.narrator import Narrator
+from perdure.cli.display.event_printer import EventPrinter
 from perdure.cli.inputs import Part, attachment
 from perdure.cli.launch import Launch
-from perdure.cli.seat import Seat
+from perdure.cli.opened_session import OpenedSession
+from perdure.cli.run_follower import RunFollower
 
 
 @dataclass
 class Actions:
-    _seat: Seat
-    _attendant: Attendant
-    _narrator: Narrator
+    _opened: OpenedSession
+    _follower: RunFollower
+    _printer: EventPrinter
     _screen: Screen
     _attachments: list[Part]
 
-    async def carry_out(self, name: str, argument: str) -> None:
+    async def run(self, name: str, argument: str) -> None:
         actions = {
             "model": self._model,
             "compact": self._compact,
@@ -38,57 +38,57 @@ class Actions:
         return taken
 
     async def _model(self, name: str) -> None:
-        seat = self._seat
+        opened = self._opened
         if name:
-            before = seat.launch
-            await seat.take(seat.session.id, Launch(model=name).over(before))
+            before = opened.launch
+            await opened.switch_to(opened.session.id, Launch(model=name).over(before))
             try:
-                async with self._screen.lent():
-                    await seat.load_model()
+                async with self._screen.suspended():
+                    await opened.load_model()
             except BaseException:
-                await seat.take(seat.session.id, before)
+                await opened.switch_to(opened.session.id, before)
                 raise
-            if seat.session.status != "new":
-                await seat.remember()
-        self._narrator.note(f"The model is {'now ' if name else ''}{seat.model_name}.")
+            if opened.session.status != "new":
+                await opened.remember()
+        self._printer.note(f"The model is {'now ' if name else ''}{opened.model_name}.")
 
     async def _compact(self, _: str) -> None:
-        session = self._seat.session
-        self._narrator.wait_for("Compacting")
+        session = self._opened.session
+        self._printer.wait_for("Compacting")
         await session.refresh()
         before = session.info.entries
         await session.compact()
         done = [event async for event in session.events(before) if isinstance(event.data, events.Compacted)]
         for event in done:
-            self._narrator.take(event)
+            self._printer.take(event)
         if not done:
-            self._narrator.note("There is nothing to compact yet.")
+            self._printer.note("There is nothing to compact yet.")
 
     async def _fork(self, turn: str) -> None:
         if turn and not turn.isdecimal():
             raise ConfigError("/fork takes the number of the model's replies to keep, or nothing for all of them.")
-        seat, way_back = self._seat, self._seat.hints.command("chat")
-        forked = await seat.session.fork(int(turn) if turn else None)
-        await seat.take(forked.id, seat.launch)
-        await seat.remember()
-        self._narrator.note(f"Now in the fork {forked.id}. The original is kept: {way_back}")
+        opened, chat_command = self._opened, self._opened.hints.command("chat")
+        forked = await opened.session.fork(int(turn) if turn else None)
+        await opened.switch_to(forked.id, opened.launch)
+        await opened.remember()
+        self._printer.note(f"Now in the fork {forked.id}. The original is kept: {chat_command}")
 
     async def _new(self, _: str) -> None:
-        is_used, way_back = self._seat.session.status != "new", self._seat.hints.command("chat")
+        is_used, chat_command = self._opened.session.status != "new", self._opened.hints.command("chat")
         if is_used:
-            await self._seat.take(None, self._seat.launch)
-        self._narrator.note(f"This is a new session.{f' The last one is kept: {way_back}' if is_used else ''}")
+            await self._opened.switch_to(None, self._opened.launch)
+        self._printer.note(f"This is a new session.{f' The last one is kept: {chat_command}' if is_used else ''}")
 
     async def _file(self, path: str) -> None:
         if not path:
             raise ConfigError("/file takes a path, such as /file notes.txt")
-        self._attachments.append(await asyncio.to_thread(attachment, path, self._seat.folder))
-        self._narrator.note(f"{path} goes with the next message.")
+        self._attachments.append(await asyncio.to_thread(attachment, path, self._opened.folder))
+        self._printer.note(f"{path} goes with the next message.")
 
     async def _resume(self, _: str) -> None:
-        await self._seat.session.refresh()
-        if self._seat.session.status in ("new", "finished"):
-            self._narrator.note("There is nothing to resume.")
+        await self._opened.session.refresh()
+        if self._opened.session.status in ("new", "finished"):
+            self._printer.note("There is nothing to resume.")
             return
-        async for _output in self._attendant.resume():
+        async for _output in self._follower.resume():
             pass

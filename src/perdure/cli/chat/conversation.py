@@ -12,48 +12,48 @@ from rich.text import Text
 
 from perdure import AgentError, AgentEvent, PendingCall, events
 from perdure.cli import streams
-from perdure.cli.attendant import Attendant, choices_for
 from perdure.cli.chat.actions import Actions
 from perdure.cli.chat.commands import COMMANDS, LEAVING, command_in, help_page, usage
 from perdure.cli.chat.screen import Screen
 from perdure.cli.chat.status import Status
+from perdure.cli.display.event_printer import EventPrinter
 from perdure.cli.display.markdown import MarkdownProse
-from perdure.cli.display.narrator import Narrator
 from perdure.cli.display.paint import one_line, styled
 from perdure.cli.inputs import Part, prompt_of
+from perdure.cli.opened_session import OpenedSession
 from perdure.cli.options import Exit
-from perdure.cli.seat import Seat
+from perdure.cli.run_follower import RunFollower, choices_for
 from perdure.types.errors import describe
 
-_RECALLED_RUNS = 3
+_HISTORY_RUNS = 3
 _SECOND_PRESS_SECONDS = 2
 
 
 class Conversation:
     """Lines are dealt with in order, one at a time, except those that steer a run or answer its question."""
 
-    def __init__(self, seat: Seat, attachments: list[Part]) -> None:
-        self._seat = seat
+    def __init__(self, opened: OpenedSession, attachments: list[Part]) -> None:
+        self._opened = opened
         self._screen = Screen(self)
-        self._narrator = Narrator(self._screen.show, in_colour=streams.out.is_styled)
+        self._printer = EventPrinter(self._screen.show, in_colour=streams.out.is_styled)
         if streams.out.is_styled:
-            self._narrator.prose = MarkdownProse(self._narrator.block)
-        self._status = Status(seat)
-        self._attendant = Attendant(seat, self._narrator, self._take, self._ask)
-        self._actions = Actions(seat, self._attendant, self._narrator, self._screen, attachments)
+            self._printer.prose = MarkdownProse(self._printer.block)
+        self._status = Status(opened)
+        self._follower = RunFollower(opened, self._printer, self._take, self._ask)
+        self._actions = Actions(opened, self._follower, self._printer, self._screen, attachments)
         self._lines: deque[str] = deque()
         self._work: asyncio.Task[None] | None = None
-        self._errands: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
         self._steering: list[str] = []  # sent, and not yet read by the model
         self._question: tuple[PendingCall, asyncio.Future[str | None]] | None = None
         self._has_run = False  # one that can be steered
         self._pressed_at = -float("inf")  # Ctrl-C, with nothing for it to stop or clear
         self._exit = Exit.FINISHED
 
-    async def hold(self, first: str | None) -> Exit:
-        seat = self._seat
-        await self._recall()
-        self._lines += ["/resume"] if seat.session.status == "paused" and not first else []
+    async def run(self, first: str | None) -> Exit:
+        opened = self._opened
+        await self._show_history()
+        self._lines += ["/resume"] if opened.session.status == "paused" and not first else []
         self._lines += [first] if first else []
         screen = asyncio.create_task(self._screen.run())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._screen.close)  # so raw mode is left
@@ -61,56 +61,56 @@ class Conversation:
         try:
             await screen
         finally:
-            await self._wind_up()
+            await self._shut_down()
             self._screen.print_rest()
-        if seat.session.status != "new":
-            streams.tell(f"\nGo on with: {seat.hints.command('chat')}")
-        return Exit.PAUSED if seat.session.status == "paused" else self._exit
+        if opened.session.status != "new":
+            streams.tell(f"\nGo on with: {opened.hints.command('chat')}")
+        return Exit.PAUSED if opened.session.status == "paused" else self._exit
 
-    async def _recall(self) -> None:
+    async def _show_history(self) -> None:
         """Say where we are, and show the end of what has been said."""
-        seat, narrator = self._seat, self._narrator
+        opened, printer = self._opened, self._printer
         place = self.folder.replace(os.path.expanduser("~/"), "~/", 1)
-        narrator.block(Text.assemble(styled(seat.agent.name, "bold"), styled(f" in {place} · /help", "dim")))
-        starts: deque[int] = deque(maxlen=_RECALLED_RUNS + 1)
-        async for event in seat.session.events():
+        printer.block(Text.assemble(styled(opened.agent.name, "bold"), styled(f" in {place} · /help", "dim")))
+        starts: deque[int] = deque(maxlen=_HISTORY_RUNS + 1)
+        async for event in opened.session.events():
             self._status.take(event)
             starts += [event.seq - 1] if event.seq and isinstance(event.data, events.RunStarted) else []
-        if len(starts) > _RECALLED_RUNS:
+        if len(starts) > _HISTORY_RUNS:
             starts.popleft()
-            narrator.note(f"For what came before: {seat.hints.command('show')}")
+            printer.note(f"For what came before: {opened.hints.command('show')}")
         if starts:
-            async for event in seat.session.events(starts[0]):
-                narrator.take(event)
-            narrator.rest()
-        if seat.session.status == "running":
-            narrator.note("This session has a run under way, or one that crashed. /resume goes on with it.", "yellow")
+            async for event in opened.session.events(starts[0]):
+                printer.take(event)
+            printer.reset()
+        if opened.session.status == "running":
+            printer.note("This session has a run under way, or one that crashed. /resume goes on with it.", "yellow")
         self._status.update()
 
-    async def _wind_up(self) -> None:
+    async def _shut_down(self) -> None:
         """A question that is left unanswered stays in the store. Anything else is stopped."""
         self._lines.clear()
         if self._question:
             self._answer(None)
         else:
             self.on_escape()
-        if tasks := [*self._errands, *filter(None, [self._work])]:
+        if tasks := [*self._background, *filter(None, [self._work])]:
             await asyncio.wait(tasks)
 
     # What the screen shows.
 
     @property
-    def is_moving(self) -> bool:
+    def is_animated(self) -> bool:
         return self._work is not None and self._question is None
 
     @property
     def folder(self) -> str:
-        return self._seat.folder
+        return self._opened.folder
 
     def above_box(self) -> RenderableType:
-        self._narrator.prose.settle()
+        self._printer.prose.settle()
         waiting = [one_line(("  ↳ ", "cyan"), (line, "dim")) for line in (*self._steering, *self._lines)]
-        return Group(self._narrator.moving("type to steer · Esc to stop" if self._has_run else ""), *waiting)
+        return Group(self._printer.in_progress("type to steer · Esc to stop" if self._has_run else ""), *waiting)
 
     def below_box(self) -> RenderableType:
         typed = self._screen.box.text
@@ -136,12 +136,12 @@ class Conversation:
         if command and command[0] in LEAVING:
             self._screen.close()
         elif command and command[0] == "help":
-            self._narrator.block(help_page())
+            self._printer.block(help_page())
         elif self._question and not command:
             self._answer(line)
         elif self._has_run and not command:
             self._steering.append(line)
-            self._errand(self._seat.session.steer(line))
+            self._in_background(self._opened.session.steer(line))
         else:
             self._lines.append(line)
             self._start_work()
@@ -150,9 +150,9 @@ class Conversation:
         if self._lines:  # they were to follow what is now being stopped, so they go back to be thought over
             self._screen.box.insert_text("\n".join(self._lines))
             self._lines.clear()
-        if self._attendant.is_busy:
+        if self._follower.is_busy:
             self._has_run = False
-            self._errand(self._attendant.stop())
+            self._in_background(self._follower.stop())
         elif self._work is not None:
             self._work.cancel()
 
@@ -173,41 +173,41 @@ class Conversation:
 
     # The work.
 
-    def _errand(self, work: Awaitable[None]) -> None:
-        self._errands.add(task := asyncio.create_task(self._reporting(work)))
-        task.add_done_callback(self._errands.discard)
+    def _in_background(self, work: Awaitable[None]) -> None:
+        self._background.add(task := asyncio.create_task(self._reporting(work)))
+        task.add_done_callback(self._background.discard)
 
     async def _reporting(self, work: Awaitable[None]) -> None:
         try:
             await work
         except AgentError as error:
-            self._narrator.note(describe(error), "red")
+            self._printer.note(describe(error), "red")
 
     def _start_work(self, finished: asyncio.Task[None] | None = None) -> None:
         if finished is not None:
             self._work, self._has_run = None, False
-            self._narrator.rest()
+            self._printer.reset()
             while self._steering:
-                self._narrator.note(f"The model reads this when it next runs: {self._steering.pop(0)}")
+                self._printer.note(f"The model reads this when it next runs: {self._steering.pop(0)}")
             if not finished.cancelled() and (error := finished.exception()):
-                self._narrator.note(describe(error), "red")
+                self._printer.note(describe(error), "red")
         if self._work is None and self._lines:
-            self._work = asyncio.create_task(self._deal_with(self._lines.popleft()))
+            self._work = asyncio.create_task(self._handle(self._lines.popleft()))
             self._work.add_done_callback(self._start_work)
         self._screen.refresh()
 
-    async def _deal_with(self, line: str) -> None:
+    async def _handle(self, line: str) -> None:
         if command := command_in(line):
-            await self._actions.carry_out(*command)
+            await self._actions.run(*command)
         else:
-            await self._attendant.send(prompt_of(line, self._actions.take_attachments()))
+            await self._follower.send(prompt_of(line, self._actions.take_attachments()))
         await self._status.catch_up()
 
     def _take(self, event: AgentEvent) -> None:
-        self._narrator.take(event)
+        self._printer.take(event)
         match event.data:
             case events.RunStarted() | events.RunResumed() | events.ModelStarted():
-                self._has_run = not self._attendant.is_stopping
+                self._has_run = not self._follower.is_stopping
             case events.RunEnded():
                 self._has_run = False
             case events.Steered():

@@ -7,19 +7,19 @@ from perdure import ConfigError
 from perdure.cli.chat.commands import LEAVING, command_in
 from perdure.cli.inputs import Part, prompt_of, read_when_ready
 from perdure.cli.oneshot import OneShot
+from perdure.cli.opened_session import OpenedSession
 from perdure.cli.options import Exit
-from perdure.cli.seat import Seat
 from perdure.cli.streams import err
 
 
-async def chat_by_lines(seat: Seat, first: str | None, attachments: list[Part]) -> Exit:
+async def chat_by_lines(opened: OpenedSession, first: str | None, attachments: list[Part]) -> Exit:
     """It ends at the first run that does not finish, since the lines after it count on that one."""
     async for line in _messages(first):
         if command := command_in(line):
             if command[0] in LEAVING:
                 break
             raise ConfigError(f"/{command[0]} works only at a terminal.")
-        if (status := await OneShot(seat, as_json=False).send(prompt_of(line, attachments))) != Exit.FINISHED:
+        if (status := await OneShot(opened, as_json=False).send(prompt_of(line, attachments))) != Exit.FINISHED:
             return status
         attachments = []
     return Exit.FINISHED

@@ -1,4 +1,4 @@
-"""`Screen`: an input box and a status line at the foot of the terminal, with ordinary scrollback above."""
+"""`Screen`: an input box and a status line at the bottom of the terminal, with ordinary scrollback above."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -29,7 +29,7 @@ class Owner(Protocol):
     """What a screen shows, and whom it tells of the keys."""
 
     @property
-    def is_moving(self) -> bool: ...
+    def is_animated(self) -> bool: ...
     @property
     def folder(self) -> str: ...
     def above_box(self) -> RenderableType: ...
@@ -105,7 +105,7 @@ class Screen:
         self._unprinted = []
 
     @asynccontextmanager
-    async def lent(self) -> AsyncIterator[None]:
+    async def suspended(self) -> AsyncIterator[None]:
         """The bare terminal, for something that draws by itself."""
         with set_app(self._app):
             async with in_terminal():
@@ -116,7 +116,7 @@ class Screen:
     async def _animate(self) -> None:
         while True:
             await asyncio.sleep(_FRAME_SECONDS)
-            if self._owner.is_moving:
+            if self._owner.is_animated:
                 self.refresh()
 
     def _before_render(self, app: Application[None]) -> None:

@@ -5,7 +5,7 @@ from rich.text import Text
 from perdure import AgentEvent
 from perdure.cli.display import figures
 from perdure.cli.display.paint import one_line
-from perdure.cli.seat import Seat
+from perdure.cli.opened_session import OpenedSession
 from perdure.journal.entries import usage_of
 from perdure.types.pricing import cost_of
 
@@ -13,9 +13,9 @@ from perdure.types.pricing import cost_of
 class Status:
     """Worked out when a stored event arrives, and not at each redraw."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
-        self._session_id = seat.session.id
+    def __init__(self, opened: OpenedSession) -> None:
+        self._opened = opened
+        self._session_id = opened.session.id
         self._cost: float | None = 0.0
         self._counted = 0  # the last event in that cost
         self.line = Text()
@@ -28,21 +28,21 @@ class Status:
                 self._cost = None if cost is None or self._cost is None else self._cost + cost
 
     async def catch_up(self) -> None:
-        if self._session_id != self._seat.session.id:
-            self._session_id, self._cost, self._counted = self._seat.session.id, 0.0, 0
-        async for event in self._seat.session.events(self._counted):
+        if self._session_id != self._opened.session.id:
+            self._session_id, self._cost, self._counted = self._opened.session.id, 0.0, 0
+        async for event in self._opened.session.events(self._counted):
             self.take(event)
         self.update()
 
     def update(self) -> None:
-        seat = self._seat
-        size = seat.session.projection
+        opened = self._opened
+        size = opened.session.projection
         context, style = f"context {figures.tokens(size.tokens)}", "dim"
         if size.context_window:
             context += f"/{figures.tokens(size.context_window)} ({size.tokens / size.context_window:.0%})"
             style = "yellow" if size.tokens > 0.9 * (size.compact_at or size.context_window) else "dim"
         cost = "cost unknown" if self._cost is None else figures.dollars(self._cost)
-        facts = [("approves all", "yellow")] if seat.request.yes else []  # first, since a narrow line loses its end
-        facts += [("sandbox", "green")] if seat.launch.sandbox else []
-        facts += [(seat.model_name, "dim"), (context, style), (cost, "dim")]
+        facts = [("approves all", "yellow")] if opened.request.yes else []  # first, since a narrow line loses its end
+        facts += [("sandbox", "green")] if opened.launch.sandbox else []
+        facts += [(opened.model_name, "dim"), (context, style), (cost, "dim")]
         self.line = one_line(("  ", ""), *[piece for fact in facts for piece in ((" · ", "dim"), fact)][1:])

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 
 from perdure import Session, SessionInfo
 from perdure.cli.display import figures
-from perdure.cli.display.narrator import Narrator
+from perdure.cli.display.event_printer import EventPrinter
 from perdure.cli.display.paint import one_line, show
 from perdure.cli.hints import Hints
 from perdure.cli.streams import out, tell
@@ -33,22 +33,22 @@ def show_sessions(found: Sequence[SessionInfo]) -> None:
 
 
 async def show_session(session: Session[Any, Any], after: int, hints: Hints, *, in_full: bool) -> None:
-    narrator = Narrator(partial(show, stream=out), in_colour=out.is_styled, in_full=in_full)
+    printer = EventPrinter(partial(show, stream=out), in_colour=out.is_styled, in_full=in_full)
     if out.is_styled:
         from perdure.cli.display.markdown import MarkdownProse
 
-        narrator.prose = MarkdownProse(narrator.block)
+        printer.prose = MarkdownProse(printer.block)
     async for event in session.events(after):
-        narrator.take(event)
+        printer.take(event)
         if out.has_no_reader:
             return
-    narrator.announce_open_calls()
+    printer.announce_open_calls()
     info = session.info
     for call in session.pending:
-        narrator.ask(call, None, info.agent)
+        printer.ask(call, None, info.agent)
     cost = await session.cost()
     facts = [session.status, f"{info.total_tokens:,} tokens", figures.dollars(cost) if cost else ""]
-    narrator.note(" · ".join(filter(None, [*facts, f"agent {info.agent}", f"session {session.id}"])))
+    printer.note(" · ".join(filter(None, [*facts, f"agent {info.agent}", f"session {session.id}"])))
     if session.pending:
         tell("\n".join(["", *hints.to_decide(session.pending)]))
     elif session.status in ("running", "paused", "failed"):

@@ -1,9 +1,9 @@
 """Runs a command so that nothing it starts outlives it, a stop, or the process that asked for it.
 
-Usage: tether.py OWNER_PID (command | launcher) PROGRAM [ARGUMENT ...]
+Usage: supervisor.py OWNER_PID (command | launcher) PROGRAM [ARGUMENT ...]
 
-When the command exits, the tether gets SIGTERM, or its owner is gone, all that remains gets TERM and then KILL.
-A launcher, such as bwrap, is spared the TERM, since its death would kill the real command before that could clean up.
+When the command exits, the supervisor gets SIGTERM, or its owner is gone, all that remains gets TERM and then KILL.
+A launcher, such as bwrap, gets no TERM, since its death would kill the real command before that could clean up.
 """
 
 import os
@@ -43,7 +43,7 @@ def descendants() -> list[tuple[int, int]]:
     return found
 
 
-class Family:
+class ProcessTree:
     """A command, in a process group of its own, and everything it starts."""
 
     def __init__(self, command: list[str]) -> None:
@@ -61,23 +61,23 @@ class Family:
             return False
         return True
 
-    def end(self, number: int, *, spare_leader: bool = False) -> None:
+    def end(self, number: int, *, skip_leader: bool = False) -> None:
         """Signal everyone, and wait a while for them to go."""
         deadline = time.monotonic() + GRACE_SECONDS
-        self._signal(number, spare_leader)
+        self._signal(number, skip_leader)
         while self._alive() and time.monotonic() < deadline:
             time.sleep(0.005)
             if number == signal.SIGKILL:  # one may have forked meanwhile
-                self._signal(number, spare_leader)
+                self._signal(number, skip_leader)
 
     def _alive(self) -> bool:
         return self.reap() or _kill(-self.leader, 0)
 
-    def _signal(self, number: int, spare_leader: bool) -> None:
+    def _signal(self, number: int, skip_leader: bool) -> None:
         if not self._alive():
             return
         others = [pid for pid, group in descendants() if group != self.leader]
-        for target in others if spare_leader else [-self.leader, *others]:
+        for target in others if skip_leader else [-self.leader, *others]:
             _kill(target, number)
 
 
@@ -99,7 +99,7 @@ def main(owner: int, kind: str, command: list[str]) -> int:
         signal.signal(number, lambda received, _: stops.append(received))
     adopt_orphans()
     try:
-        family = Family(command)
+        tree = ProcessTree(command)
     except OSError as error:
         print(f"{command[0]}: {error.strerror}", file=sys.stderr)
         return 127
@@ -108,12 +108,12 @@ def main(owner: int, kind: str, command: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
 
     # The parent's id is polled because a pipe from it would be held open by any process that it has forked.
-    while family.reap() and family.status is None and not stops and os.getppid() == owner:
+    while tree.reap() and tree.status is None and not stops and os.getppid() == owner:
         if select.select([wakeups], [], [], _OWNER_CHECK_SECONDS)[0]:
             os.read(wakeups, 512)
-    family.end(signal.SIGTERM, spare_leader=kind == "launcher")
-    family.end(signal.SIGKILL)
-    status = -signal.SIGKILL if family.status is None else family.status
+    tree.end(signal.SIGTERM, skip_leader=kind == "launcher")
+    tree.end(signal.SIGKILL)
+    status = -signal.SIGKILL if tree.status is None else tree.status
     return 128 - status if status < 0 else status
 
 

@@ -1,4 +1,4 @@
-"""`Narrator`: events in; out come lines that stay, and a few that are redrawn."""
+"""`EventPrinter`: events in; out come lines that stay, and a few that are redrawn."""
 
 import re
 import time
@@ -35,7 +35,7 @@ class _Running:
     is_announced: bool = False
 
 
-class Narrator:
+class EventPrinter:
     """Set `prose` to choose how the model's text is shown."""
 
     def __init__(self, show: Callable[[RenderableType], None], *, in_colour: bool, in_full: bool = False) -> None:
@@ -107,7 +107,7 @@ class Narrator:
             case e.AnswerRejected():
                 self.note(f"The answer was sent back: {data.message.text}", "yellow")
             case e.RunPaused():
-                self.rest()
+                self.reset()
             case e.RunEnded():
                 self._ended(data)
             case _:
@@ -163,13 +163,13 @@ class Narrator:
         self.block(Group(*shown))
 
     def _ended(self, ending: e.RunEnded) -> None:
-        self.rest()
+        self.reset()
         if ending.answer is not None and self.shows_answer and not self._last_text.lstrip().startswith("{"):
             self.block(CodeOutputModel(content=ending.answer, language="json").renderable())
         if self.shows_prompts and ending.status != "finished":
             self.note(*(("Stopped.", "yellow") if ending.error is None else (f"Failed: {ending.error}", "red")))
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         """Nothing is under way any more."""
         self.prose.discard()
         self._streamed = 0
@@ -191,7 +191,7 @@ class Narrator:
                 call.is_announced = True
                 self.block(calls.heading(call.name, self._arguments[call_id], ("…", "dim"), "started"))
 
-    def moving(self, keys: str = "") -> RenderableType:
+    def in_progress(self, keys: str = "") -> RenderableType:
         """What is under way. `keys` says what the person can do about it."""
         now = time.monotonic()
         mark = (_SPINNER[int(now * 10) % len(_SPINNER)], "cyan")

@@ -1,4 +1,4 @@
-"""`Desk`: what the commands that manage sessions do."""
+"""`SessionCommands`: what the commands that manage sessions do."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from perdure.types.terminal import printable
 
 
 @dataclass(frozen=True)
-class Desk:
+class SessionCommands:
     runtime: Runtime
     store: str | None  # as it was given
 

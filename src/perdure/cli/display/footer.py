@@ -1,4 +1,4 @@
-"""The foot of a terminal, redrawn on stderr while the lines above it stay."""
+"""The last lines of a terminal, redrawn on stderr while the lines above it stay."""
 
 from rich.console import RenderableType
 
@@ -6,7 +6,7 @@ from perdure.cli.display.paint import paint, show, size_of
 from perdure.cli.streams import Stream, err
 
 
-class Foot:
+class Footer:
     """It neither hides the cursor nor changes a mode, so the terminal is sound however the process ends."""
 
     def __init__(self) -> None:

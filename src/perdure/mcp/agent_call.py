@@ -33,7 +33,7 @@ def failure(message: str) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(text=message)], is_error=True)
 
 
-class Errand:
+class AgentCall:
     def __init__(self, request: ServerRequestContext[Any], session: Session[Any, Any], key: str) -> None:
         self._client = request.session
         self._request = request
@@ -41,7 +41,7 @@ class Errand:
         self._key = self._run_id = key
         self._steps = count(1)
 
-    async def carry_out(self, task: str, answers: Mapping[str, object]) -> Result:
+    async def run(self, task: str, answers: Mapping[str, object]) -> Result:
         """The answer, or the questions that come first. A client that cancels or goes away stops the run."""
         try:
             return await self._work(task, answers)

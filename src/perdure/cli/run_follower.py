@@ -1,13 +1,13 @@
-"""`Attendant`: seeing a session's runs through to their end, with a person at hand or without."""
+"""`RunFollower`: following a session's runs to their end, and asking a person for decisions if one is there."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, Run, RunError, SessionError
-from perdure.cli.display.narrator import Narrator
+from perdure.cli.display.event_printer import EventPrinter
 from perdure.cli.loading import user_name
-from perdure.cli.seat import Seat
+from perdure.cli.opened_session import OpenedSession
 from perdure.events import RunEnded, RunStarted
 from perdure.workspace.preview import preview_of
 
@@ -21,56 +21,62 @@ def choices_for(call: PendingCall) -> str:
     return f"y: yes · n: no{'' if call.is_repeat else f' · a: always allow {call.name}'} · or say what to do instead"
 
 
-class Attendant:
-    def __init__(self, seat: Seat, narrator: Narrator, take: Callable[[AgentEvent], None], ask: Ask | None) -> None:
+class RunFollower:
+    def __init__(
+        self, opened: OpenedSession, printer: EventPrinter, take: Callable[[AgentEvent], None], ask: Ask | None
+    ) -> None:
         self.is_busy = False
-        self._seat, self._narrator, self._take, self._ask = seat, narrator, take, ask
+        self._opened, self._printer, self._take, self._ask = opened, printer, take, ask
         self._own: Run[Any] | None = None  # of the prompt that we have sent
-        self._is_behind = False  # it waits for an earlier run, which we are seeing through
+        self._is_behind = False  # it waits for an earlier run, which we are following
         self.is_stopping = False
 
     async def send(self, prompt: AgentInput) -> AgentOutput[Any]:
-        """Earlier runs, paused, crashed or queued, are seen through first. If one stays paused, the prompt waits."""
-        session = self._seat.session
+        """Earlier runs, paused, crashed or queued, go first. If one stays paused, the prompt waits."""
+        session = self._opened.session
         self.is_stopping = False
         await session.refresh()
-        await self._seat.remember(prompt.to_text())
+        await self._opened.remember(prompt.to_text())
         self.is_busy, known = True, session.info.entries
         try:
             self._own = own = await session.send(prompt)
             followed = {own.id}
-            while not self.is_stopping and (earlier := await self._next_up(own, known)) and earlier.id not in followed:
+            while (
+                not self.is_stopping
+                and (earlier := await self._run_ahead_of(own, known))
+                and earlier.id not in followed
+            ):
                 followed.add(earlier.id)
                 self._is_behind = True
-                self._narrator.note("An earlier run of this session goes first.")
-                if (output := await self._see_through(earlier)).status == "paused":
-                    self._narrator.note("The new task is stored, and waits behind it.")
+                self._printer.note("An earlier run of this session goes first.")
+                if (output := await self._follow(earlier)).status == "paused":
+                    self._printer.note("The new task is stored, and waits behind it.")
                     return output
                 self._is_behind = False
-            return await self._see_through(own)
+            return await self._follow(own)
         finally:
             self.is_busy, self._own, self._is_behind = False, None, False
 
-    async def _next_up(self, own: Run[Any], known: int) -> Run[Any] | None:
+    async def _run_ahead_of(self, own: Run[Any], known: int) -> Run[Any] | None:
         """The run whose turn it is, unless ours has started since the journal had `known` entries."""
-        session = self._seat.session
+        session = self._opened.session
         if own.id in [event.data.run_id async for event in session.events(known) if type(event.data) is RunStarted]:
             return None
         return await session.resume()
 
     async def resume(self) -> AsyncIterator[AgentOutput[Any]]:
         """The output of the unfinished run, and then of each prompt that waited behind it."""
-        session = self._seat.session
+        session = self._opened.session
         self.is_stopping = False
         await session.refresh()
-        await self._seat.remember()
+        await self._opened.remember()
         was_stopped, last_id = session.status == "interrupted", None
         if was_stopped:
             last_id = [event.data.run_id async for event in session.events() if type(event.data) is RunEnded][-1]
         self.is_busy = True
         try:
             while (run := await session.resume()).id != last_id:
-                output, last_id, was_stopped = await self._see_through(run), run.id, False
+                output, last_id, was_stopped = await self._follow(run), run.id, False
                 yield output
                 if output.status != "finished" or self.is_stopping:
                     return
@@ -83,16 +89,16 @@ class Attendant:
         self.is_stopping = True
         is_withdrawn = self._own is not None and await self._own.withdraw()
         if self._is_behind or not is_withdrawn:
-            await self._seat.session.interrupt()
+            await self._opened.session.interrupt()
 
-    async def _see_through(self, run: Run[Any]) -> AgentOutput[Any]:
+    async def _follow(self, run: Run[Any]) -> AgentOutput[Any]:
         if self.is_stopping:
             await self.stop()
-        session, seen = self._seat.session, 0
+        session, seen = self._opened.session, 0
         if session.status in ("running", "paused"):  # its calls may have been made before we came
             replies = (message for message in reversed(session.conversation.messages) if message.role == "assistant")
             if reply := next(replies, None):
-                self._narrator.expect_calls(reply)
+                self._printer.expect_calls(reply)
         while True:
             try:
                 is_replay = False
@@ -105,14 +111,14 @@ class Attendant:
             except RunError as error:
                 return error.output
             finally:
-                self._narrator.rest()
+                self._printer.reset()
             if output.status != "paused" or not await self._decide_all():
                 return output
             run = await session.resume()
 
     async def _decide_all(self) -> bool:
         """Put each pending call to the person, and say whether none is left."""
-        session = self._seat.session
+        session = self._opened.session
         while pending := session.pending:
             if self._ask is None:
                 for call in pending:
@@ -123,7 +129,7 @@ class Attendant:
         return True
 
     async def _decide(self, call: PendingCall, ask: Ask) -> bool:
-        session, allowed = self._seat.session, self._seat.allowed
+        session, allowed = self._opened.session, self._opened.allowed
         answer: str | None = "y"
         if call.is_repeat or call.name not in allowed:
             await self._present(call)
@@ -149,18 +155,18 @@ class Attendant:
             else:
                 await session.deny(call.id, "" if word in ("n", "no") else answer.strip(), by=user_name())
         except SessionError as error:  # someone else was first
-            self._narrator.note(str(error), "yellow")
+            self._printer.note(str(error), "yellow")
             await session.refresh()
         return True
 
     async def _until_settled(self, call: PendingCall) -> None:
         """A stop, or a decision from another process, ends the question."""
-        session = self._seat.session
+        session = self._opened.session
         while any(pending.id == call.id for pending in session.pending):
             await asyncio.sleep(_POLL_SECONDS)
             await asyncio.shield(session.refresh())
 
     async def _present(self, call: PendingCall) -> None:
-        agent = self._seat.agent
+        agent = self._opened.agent
         preview = await preview_of(agent.tools if call.agent == agent.name else (), call.name, call.arguments)
-        self._narrator.ask(call, preview, agent.name)
+        self._printer.ask(call, preview, agent.name)

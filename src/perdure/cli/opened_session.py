@@ -1,4 +1,4 @@
-"""`Seat`: a session, opened with the agent that the options and its own memory call for."""
+"""`OpenedSession`: a session, opened with the agent that the options and its own metadata name."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Request:
 
 
 @dataclass
-class Seat:
+class OpenedSession:
     runtime: Runtime
     request: Request
     allowed: set[str] = field(default_factory=set)  # tools that need no more asking in this process
@@ -56,8 +56,8 @@ class Seat:
             options = "--base-url URL"
         return Hints(self.session.id, self.request.store, options)
 
-    async def take(self, session_id: str | None, launch: Launch) -> None:
-        """Open a session, or create it. If that fails, the seat stays as it was."""
+    async def switch_to(self, session_id: str | None, launch: Launch) -> None:
+        """Open a session, or create it. If that fails, nothing changes."""
         launch = launch.settled()
         agent = launch.build()
         session = await self.runtime.session(agent, session_id, approve=self._approve)
@@ -93,7 +93,7 @@ class Seat:
 
 
 @asynccontextmanager
-async def open_seat(request: Request) -> AsyncIterator[Seat]:
+async def open_session(request: Request) -> AsyncIterator[OpenedSession]:
     if request.latest and request.session_id is not None:
         raise ConfigError("Give --continue or --session, not both.")
     url = (existing_store_url if request.must_exist or request.latest else store_url)(request.store)
@@ -106,12 +106,12 @@ async def open_seat(request: Request) -> AsyncIterator[Seat]:
             except NotFoundError:
                 if request.must_exist:
                     raise
-        seat = Seat(runtime, request)
-        await seat.take(session_id, launch)
+        opened = OpenedSession(runtime, request)
+        await opened.switch_to(session_id, launch)
         try:
-            yield seat
+            yield opened
         finally:
-            await seat.drop_if_unused()
+            await opened.drop_if_unused()
 
 
 async def _latest(runtime: Runtime, launch: Launch) -> str:
