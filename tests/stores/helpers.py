@@ -9,12 +9,12 @@ from perdure.types.messages import Message
 from tests.support import postgres
 
 
-def new(session_id, entries=(), inbox=None, agent="agent", **info):
-    return NewSession(SessionInfo(session_id, agent, **info), entries, inbox or {})
+def new(session_id, entries=(), inbox=None, agent="agent", due=None, **info):
+    return NewSession(SessionInfo(session_id, agent, **info), entries, inbox or {}, due)
 
 
-def prompt(run_id, text="hello"):
-    return e.RunStarted(run_id, "agent", Message.user(text))
+def prompt(run_id, text="hello", agent="agent", **more):
+    return e.RunStarted(run_id, agent, Message.user(text), **more)
 
 
 def steer(text="more"):

@@ -51,6 +51,8 @@ async def test_a_missing_session_is_named(store):
         lambda: store.post("nope", "key", steer()),
         lambda: store.withdraw("nope", "key"),
         lambda: store.acquire("nope"),
+        lambda: store.reserve(port.Reservation("nope", "1", "token")),
+        lambda: store.postpone("nope", 1),
         lambda: store.sessions(Query(after="nope")),
     ):
         with pytest.raises(NotFoundError, match="nope"):
@@ -108,12 +110,17 @@ async def test_the_inbox_keeps_its_order_and_counts_its_changes(store):
     assert await store.append(lease, commit(0, [], taken=["a"])) == start + 5
 
 
-async def test_a_full_inbox_still_takes_an_interrupt(store, monkeypatch):
+async def test_each_type_of_item_has_its_own_room_in_the_inbox(store, monkeypatch):
     monkeypatch.setattr(port, "MAX_INBOX", 2)
-    await store.create([new("s", inbox={"a": steer(), "b": steer()})])
-    with pytest.raises(SessionError, match="2 items waiting"):
-        await store.post("s", "run:1", prompt("1"))
-    assert not await store.post("s", "a", steer())
+    monkeypatch.setattr(port, "MAX_SIGNALS", 2)
+    await store.create([new("s")])
+    for kind, make in enumerate([steer, prompt, lambda key: e.Signalled("paid", key)]):
+        assert [await store.post("s", key, make(key)) for key in (f"{kind}a", f"{kind}b")] == [True, True]
+        with pytest.raises(SessionError, match="2 items waiting"):
+            await store.post("s", "more", make("more"))
+    assert not await store.post("s", "0a", steer())
+    assert await store.withdraw("s", "0a")
+    assert await store.post("s", "more", steer())
     assert await store.post("s", "stop", e.Interrupt("1"))
 
 

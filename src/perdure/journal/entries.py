@@ -20,7 +20,7 @@ from perdure.types.time import to_datetime
 if TYPE_CHECKING:
     from perdure.outputs import ToolOutputModel
 
-FORMAT = 1
+FORMAT = 2
 
 Ref = tuple[int, int]  # a message that is already in the journal: its entry's sequence number and its place in it
 Outcome = Literal[

@@ -11,6 +11,13 @@ from perdure.ports.store import Change
 T = TypeVar("T")
 
 
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 class Watchers(Generic[T]):
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -20,10 +27,7 @@ class Watchers(Generic[T]):
         def remove() -> None:
             with self._lock:
                 watchers = {key: loop for key, loop in self._by_session.get(session_id, {}).items() if key != notify}
-                if watchers:
-                    self._by_session[session_id] = watchers
-                else:
-                    self._by_session.pop(session_id, None)
+                self._keep(session_id, watchers)
 
         with self._lock:  # copied, so that `notify` can go through it without the lock
             self._by_session[session_id] = {**self._by_session.get(session_id, {}), notify: asyncio.get_running_loop()}
@@ -40,10 +44,23 @@ class Watchers(Generic[T]):
         with self._lock:
             return list(self._by_session)
 
+    def drop_closed_loops(self) -> None:
+        """Nobody will stop the watches of a loop that has closed."""
+        with self._lock:
+            for session_id, watchers in list(self._by_session.items()):
+                if any(loop.is_closed() for loop in watchers.values()):
+                    self._keep(session_id, {key: loop for key, loop in watchers.items() if not loop.is_closed()})
+
+    def _keep(self, session_id: str, watchers: dict[Callable[[T], None], asyncio.AbstractEventLoop]) -> None:
+        if watchers:
+            self._by_session[session_id] = watchers
+        else:
+            self._by_session.pop(session_id, None)
+
     def notify(self, session_id: str, word: T) -> None:
         """Safe from any thread."""
         for notify, loop in self._by_session.get(session_id, {}).items():
-            if loop is asyncio._get_running_loop():
+            if loop is _running_loop():
                 notify(word)
             else:
                 with suppress(RuntimeError):  # the loop has closed

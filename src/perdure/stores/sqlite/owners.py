@@ -6,42 +6,49 @@ through SQLite, which knows how on every platform, and between connections of on
 
 import os
 import sqlite3
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from perdure.stores.sqlite.schema import error_code
+from perdure.stores.holds import Hold, Holds
+from perdure.stores.sqlite.schema import error_code, owners_folder
 
 
 class Owners:
     def __init__(self, database: Path) -> None:
-        self._folder = database.with_name(f"{database.name}-owners")
+        self.holds = Holds()
+        self._folder = owners_folder(database)
         self._lock: sqlite3.Connection | None = None
         self._name = ""
-        self._held: set[str] = set()
 
-    def new_epoch(self) -> str:
+    def own_name(self) -> str:
+        """Call it inside a write transaction, so that nobody takes a new file for a dead owner's."""
         if self._lock is None:
-            self._register()
-        self._held.add(epoch := f"{self._name}.{os.urandom(6).hex()}")
-        return epoch
+            self._folder.mkdir(exist_ok=True)
+            for file in self._folder.iterdir():
+                self.is_running(file.name)
+            name = os.urandom(8).hex()
+            lock = sqlite3.connect(self._folder / name, isolation_level=None, check_same_thread=False)
+            lock.execute("PRAGMA journal_mode = OFF")
+            lock.execute("BEGIN EXCLUSIVE")
+            self._lock, self._name = lock, name
+        return self._name
 
-    def give_up(self, epoch: str) -> None:
-        self._held.discard(epoch)
+    def is_running(self, name: str) -> bool:
+        return name.isalnum() and self._is_locked(self._folder / name)
 
-    def is_live(self, epoch: str) -> bool:
-        name = epoch.partition(".")[0]
-        return epoch in self._held if name == self._name else name.isalnum() and self._is_locked(self._folder / name)
+    def liveness(self) -> Callable[[str, Hold], bool]:
+        """Tells whether a named owner still has a hold. It looks at each other owner once, so use it for one job."""
+        running: dict[str, bool] = {}
 
-    def _register(self) -> None:
-        """Call it inside a write transaction, so that nobody takes the new file for a dead owner's."""
-        self._folder.mkdir(exist_ok=True)
-        for file in self._folder.iterdir():
-            self._is_locked(file)
-        name = os.urandom(8).hex()
-        lock = sqlite3.connect(self._folder / name, isolation_level=None, check_same_thread=False)
-        lock.execute("PRAGMA journal_mode = OFF")
-        lock.execute("BEGIN EXCLUSIVE")
-        self._lock, self._name = lock, name
+        def is_live(name: str, hold: Hold) -> bool:
+            if name == self._name:
+                return self.holds.is_live(hold)
+            if name not in running:
+                running[name] = self.is_running(name)
+            return running[name]
+
+        return is_live
 
     @staticmethod
     def _is_locked(file: Path) -> bool:
@@ -62,7 +69,7 @@ class Owners:
         """Stop being an owner. In a forked child, the parent's lock is not affected."""
         if self._lock is not None:
             self._lock.close()
-        self._lock, self._name, self._held = None, "", set()
+        self._lock, self._name, self.holds = None, "", Holds()
 
     def close(self) -> None:
         name = self._name

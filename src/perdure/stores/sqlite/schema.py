@@ -1,63 +1,17 @@
-"""Opening a database file, and its tables."""
+"""Opening a database file, and bringing it to this release's format."""
 
 import sqlite3
 import time
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from perdure.journal.entries import FORMAT
+from perdure.stores.sqlite.migrate import FENCE, migrate
 from perdure.types.errors import StoreError
 
 BUSY_SECONDS = 10
+_MIGRATION_SECONDS = 3600  # how long to wait for another process that is migrating
 _APPLICATION_ID = 0x50524455  # "PRDU"
-
-_TABLES = """
-CREATE TABLE sessions (
-    n INTEGER PRIMARY KEY AUTOINCREMENT,
-    id TEXT NOT NULL UNIQUE,
-    agent TEXT NOT NULL,
-    status TEXT NOT NULL,
-    metadata TEXT NOT NULL,
-    parent TEXT,
-    head INTEGER NOT NULL,
-    total_tokens INTEGER NOT NULL,
-    created_ms INTEGER NOT NULL,
-    updated_ms INTEGER NOT NULL,
-    inbox_version INTEGER NOT NULL DEFAULT 0,
-    epoch TEXT
-);
-CREATE INDEX sessions_by_parent ON sessions (parent);
-CREATE INDEX sessions_by_status ON sessions (parent, status);
-CREATE TABLE labels (
-    label TEXT NOT NULL,
-    session INTEGER NOT NULL,
-    PRIMARY KEY (label, session)
-) WITHOUT ROWID;
-CREATE INDEX labels_by_session ON labels (session);
-CREATE TABLE entries (
-    session INTEGER NOT NULL,
-    seq INTEGER NOT NULL,
-    key TEXT,
-    body TEXT NOT NULL,
-    UNIQUE (session, seq)
-);
-CREATE UNIQUE INDEX entries_by_key ON entries (session, key) WHERE key IS NOT NULL;
-CREATE TABLE inbox (
-    n INTEGER PRIMARY KEY,
-    session INTEGER NOT NULL,
-    key TEXT NOT NULL,
-    type TEXT NOT NULL,
-    body TEXT NOT NULL,
-    UNIQUE (session, key)
-);
-CREATE TABLE snapshots (session INTEGER PRIMARY KEY, body BLOB NOT NULL);
-CREATE TABLE media (hash TEXT PRIMARY KEY, data BLOB NOT NULL);
-CREATE TABLE media_uses (
-    session INTEGER NOT NULL,
-    hash TEXT NOT NULL,
-    PRIMARY KEY (session, hash)
-) WITHOUT ROWID;
-CREATE INDEX media_uses_by_hash ON media_uses (hash)
-"""
 
 _REMEDIES = {
     sqlite3.SQLITE_FULL: "the disk is full. Free some space, then resume",
@@ -78,37 +32,62 @@ def explain(error: Exception, path: Path) -> StoreError:
     return StoreError(f"The store {path} cannot be used: {_REMEDIES.get(error_code(error), error)}.")
 
 
+def is_about_the_file(error: Exception) -> bool:
+    """Whether any statement would have met this error, and not only the one that did."""
+    return error_code(error) in _REMEDIES
+
+
 def connect(path: Path) -> sqlite3.Connection:
     db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     try:
-        is_set_up = _check_format(db, path)  # before anything is written
+        version = _format_of(db, path)  # before anything is written
         _use_wal(db)
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
-        if not is_set_up:
-            db.execute("BEGIN IMMEDIATE")
-            if not _check_format(db, path):  # another process may have come first
-                for statement in _TABLES.split(";"):
-                    db.execute(statement)
+        db.create_function(FENCE, 0, int)
+        if version < FORMAT:
+            with ExitStack() as stack:
+                if version:
+                    stack.enter_context(closing(_migration_lock(path)))
+                db.execute("BEGIN IMMEDIATE")
+                migrate(db, _format_of(db, path))  # another process may have come first
                 db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                db.execute(f"PRAGMA user_version = {FORMAT}")
-            db.execute("COMMIT")
+                db.execute("COMMIT")
     except BaseException:
         db.close()
         raise
     return db
 
 
-def _check_format(db: sqlite3.Connection, path: Path) -> bool:
-    """Whether the file is set up. Raises if it is not ours to use."""
-    application, version, tables = db.execute(
-        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+def owners_folder(path: Path) -> Path:
+    return path.with_name(f"{path.name}-owners")
+
+
+def _migration_lock(path: Path) -> sqlite3.Connection:
+    """A large store takes longer to migrate than any other writer is waited for."""
+    (folder := owners_folder(path)).mkdir(exist_ok=True)
+    lock = sqlite3.connect(folder / "migration.lock", timeout=_MIGRATION_SECONDS, isolation_level=None)
+    lock.execute("PRAGMA journal_mode = OFF")
+    lock.execute("BEGIN EXCLUSIVE")
+    return lock
+
+
+def _format_of(db: sqlite3.Connection, path: Path) -> int:
+    """0 for a file that is not set up. Raises if it is not ours to use."""
+    application, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id"
     ).fetchone()
     if application != _APPLICATION_ID and tables:
         raise StoreError(f"{path} is another program's database. Give perdure a file of its own.")
+    version = check_format(db, path)
+    return version if tables else 0
+
+
+def check_format(db: sqlite3.Connection, path: Path) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT:
         raise StoreError(f"The store {path} has the newer format {version}; this perdure reads {FORMAT}. Upgrade it.")
-    return bool(tables)
+    return version
 
 
 def _use_wal(db: sqlite3.Connection) -> None:

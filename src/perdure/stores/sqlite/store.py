@@ -2,54 +2,44 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from sqlite3 import Connection
 from typing import Any
 
 from perdure.journal.entries import Entry, InboxItem
-from perdure.ports.store import Change, Commit, Lease, NewSession, Query, SessionInfo, Store, Tail
-from perdure.stores.sqlite import queries
-from perdure.stores.sqlite.worker import Access, Worker
-from perdure.stores.watchers import Versions, Watchers
+from perdure.ports.store import (
+    DUE_WORK,
+    Change,
+    Claim,
+    Claimed,
+    Commit,
+    Lease,
+    NewSession,
+    Query,
+    Reservation,
+    SessionInfo,
+    Store,
+    Tail,
+)
+from perdure.stores.holds import Hold, ended_runs, hold_of
+from perdure.stores.sqlite import leases, queries, writes
+from perdure.stores.sqlite.thread import Access, DatabaseThread
+from perdure.stores.watchers import Watchers
 from perdure.tools.threads import in_thread
-from perdure.types.errors import StoreError
-
-
-class _Poll:
-    """Notices what other connections have committed, since SQLite cannot tell us, and retries failed releases."""
-
-    def __init__(self, watchers: Watchers[Change]) -> None:
-        self._watchers = watchers
-        self.unreleased: list[Lease] = []
-        self._stamp: object = None
-        self._versions = Versions(watchers)
-
-    def __call__(self) -> Callable[[Connection], None] | None:
-        return self._check if self._watchers or self.unreleased else None
-
-    def _check(self, db: Connection) -> None:
-        unreleased = self.unreleased
-        while unreleased:
-            queries.release(db, unreleased[0])
-            del unreleased[0]
-        stamp = (db, db.execute("PRAGMA data_version").fetchone())
-        if stamp == self._stamp:
-            return
-        session_ids = self._watchers.session_ids()
-        self._versions.compare(session_ids, queries.versions(db, session_ids))
-        self._stamp = stamp
 
 
 class SqliteStore(Store):
     def __init__(self, path: str | Path) -> None:
         self._watchers: Watchers[Change] = Watchers()
-        self._poll = _Poll(self._watchers)
-        self._worker = Worker(Path(path).expanduser().resolve(), self._poll)
-        self._submit = self._worker.submit
+        self._thread = DatabaseThread(Path(path).expanduser().resolve(), self._watchers)
+        self._submit, self._owners = self._thread.submit, self._thread.owners
 
     async def create(self, sessions: Sequence[NewSession]) -> bool:
-        has_content = any(new.entries for new in sessions)  # an empty one is synced along with its first prompt
-        return await self._submit(Access.SYNC if has_content else Access.WRITE, queries.create, sessions)
+        has_content = any(new.entries or new.inbox for new in sessions)  # an empty one is synced with its first prompt
+        created = await self._submit(Access.SYNC if has_content else Access.WRITE, writes.create, sessions)
+        if created and any(new.due for new in sessions):
+            self._watchers.notify(DUE_WORK, "inbox")
+        return created
 
     async def info(self, session_id: str) -> SessionInfo | None:
         return await self._submit(Access.READ, queries.info, session_id)
@@ -58,17 +48,17 @@ class SqliteStore(Store):
         return await self._submit(Access.READ, queries.sessions, query)
 
     async def set_metadata(self, session_id: str, metadata: dict[str, Any]) -> None:
-        await self._submit(Access.SYNC, queries.set_metadata, session_id, metadata)
+        await self._submit(Access.SYNC, writes.set_metadata, session_id, metadata)
 
     async def delete(self, session_id: str) -> None:
-        await self._submit(Access.SYNC, queries.delete, session_id)
+        await self._submit(Access.SYNC, writes.delete, session_id)
         self._watchers.notify(session_id, "inbox")
 
     async def read(self, session_id: str, seqs: Sequence[int]) -> list[Entry]:
         return await self._submit(Access.READ, queries.read, session_id, seqs)
 
     async def tail(self, session_id: str, after: int | None) -> Tail:
-        return await self._submit(Access.READ, queries.tail, session_id, after)
+        return await self._submit(Access.READ, queries.tail, session_id, after, self._owners)
 
     async def snapshot(self, session_id: str) -> bytes | None:
         return await self._submit(Access.READ, queries.snapshot, session_id)
@@ -76,18 +66,42 @@ class SqliteStore(Store):
     async def find(self, session_id: str, key: str) -> tuple[int | None, InboxItem] | None:
         return await self._submit(Access.READ, queries.find, session_id, key)
 
-    async def post(self, session_id: str, key: str, item: InboxItem) -> bool:
-        if posted := await self._submit(Access.SYNC, queries.post, session_id, key, item):
+    async def post(self, session_id: str, key: str, item: InboxItem, reservation: Reservation | None = None) -> bool:
+        posting = partial(self._submit, Access.SYNC, writes.post, session_id, key, item, reservation, self._owners)
+        if posted := await (self._owners.holds.reserve(reservation, posting) if reservation else posting()):
             self._watchers.notify(session_id, "inbox")
+            if not reservation:
+                self._watchers.notify(DUE_WORK, "inbox")
         return posted
 
     async def withdraw(self, session_id: str, key: str) -> bool:
-        if withdrawn := await self._submit(Access.SYNC, queries.withdraw, session_id, key):
+        if withdrawn := await self._submit(Access.SYNC, writes.withdraw, session_id, key):
             self._watchers.notify(session_id, "inbox")
+            self._watchers.notify(DUE_WORK, "inbox")
         return withdrawn
 
+    async def reserve(self, reservation: Reservation) -> bool:
+        reserving = partial(self._submit, Access.WRITE, leases.reserve, reservation, self._owners)
+        return await self._owners.holds.reserve(reservation, reserving)
+
+    async def claim(self, claim: Claim) -> Claimed:
+        return await self._submit(Access.WRITE, leases.claim, claim, self._owners)
+
+    async def postpone(self, session_id: str, until_ms: int) -> None:
+        await self._submit(Access.WRITE, leases.postpone, session_id, until_ms)
+
+    async def offer(self, token: str, programs: Sequence[str]) -> None:
+        if programs:
+            self._owners.holds.add(Hold("offer", token), asyncio.get_running_loop())
+            await self._submit(Access.WRITE, leases.offer, token, programs, self._owners)
+        else:
+            await self._end(Hold("offer", token))
+
+    async def offered(self) -> set[str]:
+        return await self._submit(Access.READ, leases.offered, self._owners)
+
     async def acquire(self, session_id: str) -> Lease | None:
-        acquiring = self._submit(Access.WRITE, queries.acquire, session_id, self._worker.owners)
+        acquiring = self._submit(Access.WRITE, leases.acquire, session_id, self._owners, asyncio.get_running_loop())
         try:
             return await asyncio.shield(acquiring)
         except asyncio.CancelledError:  # nobody else would ever release it
@@ -95,24 +109,27 @@ class SqliteStore(Store):
                 await self.release(lease)
             raise
 
-    async def release(self, lease: Lease) -> None:
-        self._worker.owners.give_up(lease.epoch)  # so this process can take it again even if the write fails
-        try:
-            await self._submit(Access.WRITE, queries.release, lease)
-        except StoreError:
-            self._poll.unreleased.append(lease)
-            raise
+    async def release(self, held: Lease | Reservation) -> None:
+        if (hold := hold_of(held)) in self._owners.holds or isinstance(held, Lease):
+            await self._end(hold)
+
+    async def _end(self, hold: Hold) -> None:
+        holds = self._owners.holds
+        holds.let_go(hold)  # so it has ended in this process even if the write fails
+        if await self._submit(Access.WRITE, leases.end, hold, True):
+            self._watchers.notify(DUE_WORK, "inbox")
+        holds.forget(hold)
 
     async def append(self, lease: Lease, commit: Commit) -> int:
-        version = await self._submit(Access.SYNC if commit.sync else Access.WRITE, queries.append, lease, commit)
+        version = await self._submit(Access.SYNC if commit.sync else Access.WRITE, writes.append, lease, commit)
+        self._owners.holds.forget_reservations(lease.session_id, ended_runs(commit.entries))
         self._watchers.notify(lease.session_id, "journal")
         return version
 
     def watch(self, session_id: str, notify: Callable[[Change], None]) -> Callable[[], None]:
         stop = self._watchers.add(session_id, notify)
-        self._worker.start()
+        self._thread.start()
         return stop
 
     async def close(self) -> None:
-        self._poll.unreleased = []  # closing ends them all
-        await in_thread(self._worker.close)
+        await in_thread(self._thread.close)

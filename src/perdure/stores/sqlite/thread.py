@@ -21,8 +21,11 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from perdure.ports.store import DUE_WORK, Change
+from perdure.stores.sqlite import leases, queries
 from perdure.stores.sqlite.owners import Owners
-from perdure.stores.sqlite.schema import connect, explain
+from perdure.stores.sqlite.schema import check_format, connect, explain, is_about_the_file
+from perdure.stores.watchers import Versions, Watchers
 from perdure.types.errors import AgentError
 
 T = TypeVar("T")
@@ -41,24 +44,27 @@ class _Job(Struct):
     access: Access
     work: Callable[..., Any]
     arguments: tuple[Any, ...]
-    future: asyncio.Future[Any]
     result: Any = None
     error: Exception | None = None
 
 
-class Worker:
-    def __init__(self, path: Path, poll: Callable[[], Callable[[sqlite3.Connection], None] | None]) -> None:
-        """`poll` is asked often, and answers with a chore, or with None while there is none."""
+_Request = tuple[_Job, asyncio.Future[Any]]
+
+
+class DatabaseThread:
+    def __init__(self, path: Path, watchers: Watchers[Change]) -> None:
         self.owners = Owners(path)
         self._path = path
-        self._poll = poll
+        self._watchers = watchers
+        self._versions = Versions(watchers)
+        self._stamp: object = None
         self._db: sqlite3.Connection | None = None
         self._syncs = True
         self._reset()
-        _workers.add(self)
+        _threads.add(self)
 
     def _reset(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._using_db = threading.Lock()
         self._starting = threading.Lock()
         self._running = False
@@ -66,7 +72,7 @@ class Worker:
     def submit(self, access: Access, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         """Call `work(db, *arguments)` in a transaction. It must raise an `AgentError` only before it has written."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._jobs.put(_Job(access, work, arguments, future))
+        self._jobs.put((_Job(access, work, arguments), future))
         self.start()
         return future
 
@@ -77,38 +83,62 @@ class Worker:
                 threading.Thread(target=self._serve, name="perdure-sqlite", daemon=True).start()
 
     def _serve(self) -> None:
-        last_job = last_poll = time.monotonic()
+        last_job = last_poll = last_tidy = time.monotonic()
         while True:
             with suppress(queue.Empty):
                 batch = [self._jobs.get(timeout=POLL_SECONDS)]
                 while len(batch) < _BATCH and not self._jobs.empty():
                     batch.append(self._jobs.get())
-                self._run([job for job in batch if job])
+                self._run([request for request in batch if request])
                 last_job = 0 if None in batch else time.monotonic()
                 del batch
             if (now := time.monotonic()) - last_poll >= POLL_SECONDS:
                 last_poll = now
-                if chore := self._poll():
-                    with self._using_db, suppress(sqlite3.Error, AgentError):  # a job will meet it, and report it
-                        chore(self._connection())
+                with self._using_db, suppress(sqlite3.Error, OSError, AgentError):  # a job will meet it, and report it
+                    self._end_holds()
+                    self._notice_changes()
+            if now - last_tidy >= _IDLE_SECONDS:
+                last_tidy = now
+                self._watchers.drop_closed_loops()
             with self._starting:  # an idle store has no thread, so one that is dropped is freed
-                if now - last_job > _IDLE_SECONDS and self._jobs.empty() and not self._poll():
+                if now - last_job > _IDLE_SECONDS and self._jobs.empty() and not (self._watchers or self.owners.holds):
                     self._running = False
                     return
+
+    def _end_holds(self) -> None:
+        """Tell other processes of the holds whose loop has closed, or whose release has failed."""
+        if ended := self.owners.holds.ended():
+            jobs = [_Job(Access.WRITE, leases.end, pair) for pair in ended.items()]
+            self._attempt(jobs)
+            for hold, job in zip(ended, jobs, strict=True):
+                if job.error is None:
+                    self.owners.holds.forget(hold)
+            if any(job.result for job in jobs):
+                self._watchers.notify(DUE_WORK, "inbox")
+
+    def _notice_changes(self) -> None:
+        """Look for what other connections have committed, since SQLite cannot tell us."""
+        if not self._watchers:
+            return
+        db = self._connection()
+        if (stamp := (db, db.execute("PRAGMA data_version").fetchone())) != self._stamp:
+            session_ids = self._watchers.session_ids()  # no session is named DUE_WORK, so it always seems changed
+            self._versions.compare(session_ids, queries.versions(db, session_ids))
+            self._stamp = stamp
 
     def _connection(self) -> sqlite3.Connection:
         if self._db is None:
             self._db, self._syncs = connect(self._path), True
         return self._db
 
-    def _run(self, jobs: list[_Job]) -> None:
-        if not jobs:
+    def _run(self, requests: list[_Request]) -> None:
+        if not requests:
             return
         with self._using_db:
-            self._attempt(jobs)
+            self._attempt([job for job, _ in requests])
         by_loop = defaultdict(list)
-        for job in jobs:
-            by_loop[job.future.get_loop()].append(job)
+        for job, future in requests:
+            by_loop[future.get_loop()].append((job, future))
         for loop, done in by_loop.items():
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(_deliver, done)
@@ -118,11 +148,11 @@ class Worker:
             self._transact(self._connection(), jobs)
         except Exception as error:
             self._disconnect()  # which rolls back
-            is_shared = len(jobs) == 1 or isinstance(error, AgentError | sqlite3.OperationalError)
+            is_shared = len(jobs) == 1 or isinstance(error, AgentError) or is_about_the_file(error)
             for job in jobs:
                 if is_shared:
                     job.error = error if isinstance(error, AgentError) else explain(error, self._path)
-                else:  # one job's bad data must not fail the others
+                else:  # one job's bad statement must not fail the others
                     job.error = None
                     self._attempt([job])
 
@@ -132,6 +162,8 @@ class Worker:
             self._syncs = not self._syncs
             db.execute(f"PRAGMA synchronous = {'FULL' if self._syncs else 'NORMAL'}")
         db.execute("BEGIN" if access is Access.READ else "BEGIN IMMEDIATE")
+        if access is not Access.READ:
+            check_format(db, self._path)
         for job in jobs:
             try:
                 job.result = job.work(db, *job.arguments)
@@ -146,47 +178,53 @@ class Worker:
                 db.close()
 
     def close(self) -> None:
-        """Blocks. Using the worker again opens the file again."""
+        """Blocks. Using it again opens the file again."""
         with self._using_db:
             self._disconnect()
             self.owners.close()
         self._jobs.put(None)
+
+    def before_fork(self) -> None:
+        self._using_db.acquire()
+        self._disconnect()
+
+    def after_fork(self, in_child: bool) -> None:
+        self._using_db.release()
+        if in_child:
+            self._reset()
+            self.owners.forget()
 
     def __del__(self) -> None:
         self._disconnect()
         self.owners.close()
 
 
-def _deliver(jobs: list[_Job]) -> None:
-    for job in jobs:
-        if job.future.done():
+def _deliver(requests: list[_Request]) -> None:
+    for job, future in requests:
+        if future.done():
             continue
         if job.error is None:
-            job.future.set_result(job.result)
+            future.set_result(job.result)
         else:
-            job.future.set_exception(job.error)
+            future.set_exception(job.error)
 
 
 # A connection that crosses a fork can corrupt its database, so each is closed first and opened again when needed.
-_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
-_held_for_fork: list[Worker] = []
+_threads: weakref.WeakSet[DatabaseThread] = weakref.WeakSet()
+_held_for_fork: list[DatabaseThread] = []
 _forking = threading.Lock()
 
 
 def _before_fork() -> None:
     _forking.acquire()
-    _held_for_fork[:] = _workers
-    for worker in _held_for_fork:
-        worker._using_db.acquire()
-        worker._disconnect()
+    _held_for_fork[:] = _threads
+    for thread in _held_for_fork:
+        thread.before_fork()
 
 
 def _after_fork(in_child: bool) -> None:
-    for worker in _held_for_fork:
-        worker._using_db.release()
-        if in_child:
-            worker._reset()
-            worker.owners.forget()
+    for thread in _held_for_fork:
+        thread.after_fork(in_child)
     _held_for_fork.clear()
     _forking.release()
 

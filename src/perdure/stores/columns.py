@@ -1,0 +1,37 @@
+"""How both SQL stores keep a session's listing and its due work in columns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from perdure.journal.due import Due, due_of, may_wake
+from perdure.journal.entries import InboxItem
+from perdure.ports.store import Claim, SessionInfo
+from perdure.stores.labels import labels
+
+INFO = "id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms"
+DUE = "due_ms, due_program, due_run"
+DueColumns = tuple[int | None, str | None, str | None]
+
+
+def read_info(row: Sequence[Any]) -> SessionInfo:
+    session_id, agent, status, metadata, *rest = row
+    return SessionInfo(session_id, agent, status, msgspec.json.decode(metadata), *rest)
+
+
+def read_due(row: Sequence[Any]) -> Due | None:
+    return None if row[1] is None else Due(*row)
+
+
+def due_columns(due: Due | None) -> DueColumns:
+    return (None, None, None) if due is None else (due.at_ms, due.program, due.run_id)
+
+
+def item_columns(item: InboxItem) -> DueColumns:
+    """The run that an inbox item asks for. One that may wake a parked run has only a time."""
+    return (item.at, None, None) if may_wake(item) else due_columns(due_of(item))
+
+
+def skipped_labels(claim: Claim) -> list[str]:
+    return [label for key, value in claim.skipping for label in labels({key: value})]
