@@ -12,6 +12,7 @@ import msgspec
 
 from perdure.context import AgentContext
 from perdure.ports.model import ToolSpec
+from perdure.tools.repair import repaired
 from perdure.types.text import clean, clean_json
 
 
@@ -37,6 +38,7 @@ class Tool(ABC):
 
     def validate(self, arguments: dict[str, Any]) -> Arguments:
         """Check the arguments that the model gave, or raise `ToolError` saying what is wrong with them."""
+        arguments = repaired(arguments, self.parameters)
         return Arguments(arguments, arguments)
 
     @abstractmethod

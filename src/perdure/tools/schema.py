@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from perdure.tools.base import Arguments
+from perdure.tools.repair import repaired
 from perdure.types.errors import ToolError
 from perdure.types.jsonable import jsonable
 
@@ -65,5 +66,10 @@ def to_json_value(adapter: TypeAdapter[Any], value: Any) -> Any:
 
 
 def validate_arguments(adapter: TypeAdapter[Any], arguments: dict[str, Any]) -> Arguments:
-    value = validate_json(adapter, msgspec.json.encode(arguments))
+    try:
+        value = validate_json(adapter, msgspec.json.encode(arguments))
+    except ToolError:  # only now, since a validator may take more than its schema says
+        if (mended := repaired(arguments, schema_of(adapter))) == arguments:
+            raise
+        value = validate_json(adapter, msgspec.json.encode(mended))
     return Arguments(to_json_value(adapter, value), value)
