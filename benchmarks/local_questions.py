@@ -1,6 +1,6 @@
 """How often a local model reads the right file and answers from it.
 
-    python benchmarks/local_questions.py [--set held-out|tuning|plain|steps] [--model NAME] [--cli]
+    python benchmarks/local_questions.py [--set held-out|tuning|plain|steps] [--model NAME] [--cli | --read-only]
 
 The questions and their expected answers were written by a model. The prompt in `perdure.models.local` was adjusted on
 the `tuning` and `plain` sets. Whoever adjusts it on the `held-out` set should write a new one.
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -158,14 +159,17 @@ def make_workspace(folder):
         (folder / name).write_text(text, "utf-8")
 
 
-def ask_in_process(question, folder, model):
+def ask_in_process(question, folder, model, read_only=False):
     """Quicker, since the model is loaded once and has already read the tools' descriptions."""
     from perdure.cli.builtin import builtin_agent
     from perdure.events import to_json
     from perdure.models.resolve import resolve_model
+    from perdure.workspace import workspace_tools
 
     async def events():
         agent = builtin_agent(resolve_model(model), str(folder), sandbox=False)
+        if read_only:
+            agent = agent.replace(tools=workspace_tools(folder, read_only=True))
         return [to_json(event) async for event in agent.stream(question)]
 
     return asyncio.run(events())
@@ -190,8 +194,9 @@ def main():
     parser.add_argument("--set", choices=SETS, default="held-out")
     parser.add_argument("--model", default="local:")
     parser.add_argument("--cli", action="store_true", help="start `perdure run` for each question")
+    parser.add_argument("--read-only", action="store_true", help="offer no tool that needs approval")
     options = parser.parse_args()
-    ask, right = ask_command_line if options.cli else ask_in_process, 0
+    ask, right = ask_command_line if options.cli else partial(ask_in_process, read_only=options.read_only), 0
     with tempfile.TemporaryDirectory() as temporary:
         make_workspace(folder := Path(temporary, "workspace"))
         for question, pattern in SETS[options.set]:
