@@ -2,7 +2,7 @@
 
     python examples/batch.py FOLDER > results.jsonl
 
-Name the model in PERDURE_MODEL, such as anthropic:claude-haiku-4-5.
+Name the model in PERDURE_MODEL, such as anthropic:claude-haiku-5-5.
 """
 
 import asyncio

@@ -2,7 +2,7 @@
 
     python examples/pipeline.py job-1 "Announce that the shop now opens on Sundays."
 
-Name a capable model in PERDURE_MODEL, such as anthropic:claude-sonnet-4-5.
+Name a capable model in PERDURE_MODEL, such as anthropic:claude-sonnet-5-5.
 """
 
 import asyncio

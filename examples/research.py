@@ -2,7 +2,7 @@
 
     python examples/research.py FOLDER "How does this project handle errors, and how is that tested?"
 
-Name a capable model in PERDURE_MODEL, such as anthropic:claude-sonnet-4-5.
+Name a capable model in PERDURE_MODEL, such as anthropic:claude-sonnet-5-5.
 """
 
 import asyncio

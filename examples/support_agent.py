@@ -3,7 +3,7 @@
     python examples/support_agent.py ask ticket-1 "My teapot, order A17, came broken. Please refund it."
     python examples/support_agent.py review
 
-Name a capable model in PERDURE_MODEL, such as anthropic:claude-sonnet-4-5.
+Name a capable model in PERDURE_MODEL, such as anthropic:claude-sonnet-5-5.
 """
 
 import asyncio

@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 PROVIDER_PREFIXES = (
     "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "AZURE_OPENAI_", "OPENROUTER_", "GROQ_", "DEEPSEEK_", "MISTRAL_",
-    "OLLAMA_", "VLLM_", "LLAMA_", "TEMPORAL_",
+    "OLLAMA_", "VLLM_", "LLAMA_", "TEMPORAL_", "AWS_", "CLOUD_ML_", "GCLOUD_", "CLOUDSDK_",
 )  # fmt: skip
 SETTINGS = ("PERDURE_MODEL", "PERDURE_STORE", "PERDURE_TOKEN", "DISPLAY_MODE")
 
@@ -23,6 +23,9 @@ SETTINGS = ("PERDURE_MODEL", "PERDURE_STORE", "PERDURE_TOKEN", "DISPLAY_MODE")
 for name in list(os.environ):
     if name.startswith(PROVIDER_PREFIXES) or name in SETTINGS:
         del os.environ[name]
+# Nor may a cloud's library look for credentials in the user's files, or at a metadata address.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+os.environ |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "CLOUDSDK_CONFIG"), os.devnull)
 
 # A shell starts a background job with SIGINT ignored, which the processes that tests send Ctrl-C to would inherit.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN and threading.current_thread() is threading.main_thread():

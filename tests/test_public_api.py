@@ -15,7 +15,7 @@ RECORD = Path(__file__).with_name("public_api.txt")
 PUBLIC = ("", ".cluster", ".events", ".mcp", ".models", ".outputs", ".server", ".testing", ".workspace")
 MADE_BY_PERDURE = {"Projection", "Run", "Session", "Snapshot"}
 # Members that the manual does not describe, and that perdure's own modules share.
-INTERNAL = {"native_output_models", "route", "service", "takes", "writer"}
+INTERNAL = {"native_output_models", "presets", "protocol_media", "route", "service", "takes", "writer"}
 INTERNAL |= {"api", "clears_error", "counters", "has_cuts", "overhead", "replaces_through", "tool_version", "uncut"}
 
 

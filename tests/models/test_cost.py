@@ -1,7 +1,7 @@
 import pytest
 
-from perdure import Agent, Limits, Runtime
-from perdure.models import Fallback
+from perdure import Agent, ConfigError, Limits, Runtime
+from perdure.models import Fallback, Price
 from tests.models.common import SUMS, add, failure_of, sending
 from tests.support.strict import Say, error, frame
 
@@ -31,6 +31,25 @@ async def test_an_unknown_cost_is_not_zero_and_cannot_be_limited(server, name, t
     server.otherwise = Say("Done.", tokens=tokens)
     assert (await Agent(server.model("chat", name)).run("Hi")).cost is None
     assert "max_cost cannot be kept" in str(await failure_of(server.model("chat", name), limits=Limits(max_cost=1)))
+
+
+async def test_a_given_price_is_used_stored_and_can_be_limited(server, protocol):
+    server.otherwise = Say("Done.", **LARGE)
+    model = server.model(protocol, "unheard-of", price=Price(input=2, output=10, cache_read=0.5))
+    output = await Agent(model, limits=Limits(max_cost=1)).run("Hi")
+    assert output.cost == output.usage[0].cost == pytest.approx(0.04 * 2 + 0.06 * 0.5 + 0.01 * 10)
+    assert (await Agent(server.model(protocol, price=Price(input=0, output=0))).run("Hi")).cost == 0
+
+
+@pytest.mark.parametrize("rate", [-1, None, "2", float("nan"), float("inf")])
+def test_a_price_is_a_number_of_dollars(rate):
+    with pytest.raises(ConfigError, match=r"Price\.input"):
+        Price(input=rate, output=1)
+
+
+@pytest.mark.parametrize("model", ["bedrock:anthropic.claude-haiku-4-5", "vertex:claude-haiku-4-5@20251001"])
+def test_a_model_on_a_cloud_has_its_vendors_window(model):
+    assert Fallback(model).context_window == 200_000
 
 
 async def test_the_cost_limit_stops_the_run(server):

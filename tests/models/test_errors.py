@@ -127,9 +127,9 @@ async def test_secrets_reach_no_error_log_or_journal(server, protocol, caplog):
 
 
 async def test_a_missing_key_is_named_before_any_request(monkeypatch):
-    from perdure.models import hosted
+    from perdure.models import access
 
-    monkeypatch.setattr(hosted, "Endpoint", lambda *_: pytest.fail("a request was about to be made"))
+    monkeypatch.setattr(access, "Endpoint", lambda *_: pytest.fail("a request was about to be made"))
     assert "Set ANTHROPIC_API_KEY" in str(await failure_of("anthropic:claude-sonnet-4-5"))
     assert "Set AZURE_OPENAI_ENDPOINT" in str(await failure_of("azure:deployment"))
 

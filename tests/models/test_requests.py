@@ -145,7 +145,7 @@ async def test_a_model_string_and_the_vendors_variables(
     assert KEY not in str(server.last.http.url)
 
 
-@pytest.mark.parametrize("level", ["off", "minimal", "low", "medium", "high"])
+@pytest.mark.parametrize("level", ["off", "minimal", "low", "medium", "high", "xhigh", "max"])
 async def test_every_thinking_level_is_valid(server, protocol, level):
     for name in {"anthropic": [None, "claude-opus-5-5"], "gemini": [None, "gemini-2.5-pro"]}.get(protocol, [None]):
         await Agent(server.model(protocol, name)).run("Hi")
@@ -163,6 +163,10 @@ async def test_every_thinking_level_is_valid(server, protocol, level):
         ("anthropic", "claude-opus-4-8", "off", {"type": "disabled"}),
         ("anthropic", "claude-sonnet-5-5", "off", {"type": "between_tools"}),
         ("anthropic", "claude-opus-5-5", "off", {"effort": "low"}),
+        ("anthropic", "claude-opus-5-5", "max", {"effort": "max"}),
+        ("responses", "gpt-6.2-sol", "off", {"effort": "low"}),
+        ("responses", "gpt-6.2-sol", "xhigh", {"effort": "xhigh", "summary": "auto"}),
+        ("gemini", "gemini-2.5-flash", "max", {"thinkingBudget": 24_576, "includeThoughts": True}),
         ("gemini", "gemini-2.5-flash", "off", {"thinkingBudget": 0}),
         ("gemini", "gemini-3-pro-preview", "high", {"thinkingLevel": "HIGH", "includeThoughts": True}),
     ],
@@ -185,6 +189,37 @@ async def test_every_preset_runs_a_tool_loop(server, monkeypatch, preset):
     assert len((await Agent(f"{preset}:name:with-colon", tools=[add]).run("Add.")).tools_used) == 2
     assert server.last.body["model"] == "name:with-colon"
     assert KEY in server.last.http.headers["api-key" if preset == "azure" else "authorization"]
+
+
+async def test_the_vendors_other_variables(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-1")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "proj_2")
+    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", "a-gateways-token")
+    names = ("openai-organization", "openai-project", "authorization", "x-api-key")
+    for model, expected in [
+        (server.model("responses"), ["org-1", "proj_2", f"Bearer {KEY}", None]),
+        (server.model("chat", headers={"OpenAI-Project": "mine"}), ["org-1", "mine", f"Bearer {KEY}", None]),
+        (server.model("chat", preset="groq"), [None, None, f"Bearer {KEY}", None]),
+        (server.model("anthropic", api_key=None), [None, None, "Bearer a-gateways-token", None]),
+        (server.model("anthropic"), [None, None, None, KEY]),
+    ]:
+        await Agent(model).run("Hi")
+        assert [server.last.http.headers.get(name) for name in names] == expected
+
+
+@pytest.mark.parametrize("name, in_input", [("gpt-6.1-sol", False), ("gpt-6.2-sol", True), ("gpt-7", True)])
+async def test_instructions_go_where_the_cache_covers_them(server, name, in_input):
+    server.script(SUMS)
+    await Agent(server.model("responses", name), instructions="Be brief.", tools=[add]).run("Add.")
+    assert ("instructions" not in server.last.body) == in_input
+    assert (server.last.history[0] == {"role": "developer", "content": "Be brief."}) == in_input
+    assert json.dumps(server.last.body).count("Be brief.") == 1
+
+
+async def test_the_media_option_widens_what_a_preset_takes(server):
+    assert "cannot take image/png" in str(await failure_of(server.model("chat", preset="deepseek"), PNG))
+    await Agent(server.model("chat", preset="deepseek", media=["image/*"])).run(PNG)
+    assert IMAGE["chat"] in values_in(server.last.history)
 
 
 async def test_a_host_alone_will_do_for_ollama(server, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from perdure import Agent, Message, Runtime
-from perdure.models import ModelRequest, hosted, reader, sse
+from perdure.models import ModelRequest, reader, sse
 from tests.models.common import ANSWER, SUMS, add, calls_run, error_of, failure_of, reply_of, sending, text_shown
 from tests.support.strict import Say, error, frame
 
@@ -170,7 +170,7 @@ async def test_a_slow_consumer_is_not_a_silent_server(server):
 @pytest.mark.parametrize("start, more", [(b"data: ", b"x"), (b"{", b" "), (b"", b"data: x\n"), (b"", b": ping\n")])
 async def test_an_endless_body_stops_at_a_limit(server, monkeypatch, start, more):
     monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 1 << 18)
-    monkeypatch.setattr(hosted, "MAX_REPLY_BYTES", 1 << 20)
+    monkeypatch.setattr("perdure.models.exchange.MAX_REPLY_BYTES", 1 << 20)
     server.script(sending(itertools.chain([start], itertools.repeat(more * 10_000))))
     assert (await error_of(server.model("chat"))).kind == "too_large"
 

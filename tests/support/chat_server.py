@@ -1,4 +1,4 @@
-"""A scripted Chat Completions server on loopback. It refuses a history that a real provider would.
+"""A scripted server of Chat Completions, and of plain Responses. It refuses a history that a real provider would.
 
     with ChatServer([call("add", a=1, b=2), "It is 3."]) as server:
         agent = Agent(server.model(), tools=[add])
@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from perdure.models import OpenAIChat
+from tests.support import strict_replies
 
 
 @dataclass
@@ -105,6 +106,7 @@ class ChatServer:
     async def _serve(self, started):
         app = web.Application(client_max_size=2**30)
         app.router.add_post("/v1/chat/completions", self._answer)
+        app.router.add_post("/v1/responses", self._respond)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
@@ -134,8 +136,7 @@ class ChatServer:
         self.requests.append(body := await request.json())
         reply = await self._next_reply(body, tokens := self.count(body))
         if isinstance(reply, Failure):
-            error = {"error": {"message": reply.message, "code": reply.code}}
-            return web.json_response(error, status=reply.status, headers={"retry-after": str(reply.retry_after)})
+            return _refusal(reply)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         try:
             await response.prepare(request)
@@ -144,6 +145,37 @@ class ChatServer:
         except (asyncio.CancelledError, ConnectionError):
             self.abandoned += 1
         return response
+
+    async def _respond(self, request):
+        """The script and `requests` see the request as Chat Completions would have it."""
+        self.requests.append(body := _as_chat(await request.json()))
+        reply = await self._next_reply(body, tokens := self.count(body))
+        if isinstance(reply, Failure):
+            return _refusal(reply)
+        calls = [(one.name, json.loads(one.arguments)) for one in reply.calls]
+        say = strict_replies.Say(reply.text, calls, tokens=reply.usage or (tokens, len(reply.text.split()) + 1))
+        events, _ = strict_replies.responses(say, {}, len(self.requests))
+        return web.Response(body=b"".join(map(strict_replies.frame, events)), content_type="text/event-stream")
+
+
+def _refusal(failure):
+    error = {"error": {"message": failure.message, "code": failure.code}}
+    return web.json_response(error, status=failure.status, headers={"retry-after": str(failure.retry_after)})
+
+
+def _as_chat(body):
+    messages = [{"role": "system", "content": body["instructions"]}] if "instructions" in body else []
+    for item in body["input"]:
+        if item.get("type") == "function_call":
+            if messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": None})
+            messages[-1].setdefault("tool_calls", []).append({"id": item["call_id"], "function": item})
+        elif item.get("type") == "function_call_output":
+            messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
+        else:
+            messages.append({"role": item["role"], "content": item["content"]})
+    chat = {"model": body["model"], "messages": messages, "tools": [{"function": one} for one in body.get("tools", ())]}
+    return chat | ({"response_format": {"json_schema": body["text"]["format"]}} if "text" in body else {})
 
 
 async def _chunks(reply, input_tokens):

@@ -18,7 +18,7 @@ from aiohttp import web
 from perdure.models import Anthropic, Gemini, OpenAIChat, OpenAIResponses
 from tests.support.strict_replies import REPLIES, Say, frame
 from tests.support.strict_rules import RULES
-from tests.support.strict_types import Refused, check_types
+from tests.support.strict_types import Refused, check_types, require
 
 KEY = "dummy-key-0123456789"
 MODELS = {
@@ -33,6 +33,14 @@ ROUTES = {
     "responses": "/v1/responses",
     "anthropic": "/v1/messages",
     "gemini": "/v1beta/models/{name}:streamGenerateContent",
+}
+_PUBLISHERS = "/projects/{project}/locations/{region}/publishers"
+CLOUD_ROUTES = {
+    "/openai/v1/chat/completions": "chat",
+    "/openai/v1/responses": "responses",
+    "/anthropic/v1/messages": "anthropic",
+    f"/v1{_PUBLISHERS}/anthropic/models/{{name}}:streamRawPredict": "anthropic",
+    f"/v1beta1{_PUBLISHERS}/google/models/{{name}}:streamGenerateContent": "gemini",
 }
 HISTORY = {"chat": "messages", "responses": "input", "anthropic": "messages", "gemini": "contents"}
 
@@ -102,6 +110,8 @@ class StrictServer:
         app = web.Application(client_max_size=64 << 20)
         for protocol, route in ROUTES.items():
             app.router.add_post(route, self._answer, name=protocol)
+        for number, route in enumerate(CLOUD_ROUTES):
+            app.router.add_post(route, self._answer, name=f"{CLOUD_ROUTES[route]}.cloud{number}")
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096, ssl_context=self._tls).start()
@@ -113,7 +123,7 @@ class StrictServer:
 
     async def _answer(self, http):
         self.peers.add(http.transport.get_extra_info("peername"))
-        exchange = Exchange(http.match_info.route.name, http, await http.json(), len(self.exchanges))
+        exchange = Exchange(http.match_info.route.name.partition(".")[0], http, await http.json(), len(self.exchanges))
         self.exchanges.append(exchange)
         if self.is_strict:
             try:
@@ -131,7 +141,11 @@ class StrictServer:
 
 
 def _standard(exchange):
-    """The body less `reasoning_content`, which OpenAI does not know, but a server that sends it wants back."""
+    """The body as the vendor's SDK would type it. OpenAI does not know `reasoning_content`, which others want back."""
+    if exchange.http.path.endswith(":streamRawPredict"):  # where the model is in the address, and the version here
+        body = dict(exchange.body)
+        require(body.pop("anthropic_version", None) and "model" not in body, "Vertex wants a version and no model")
+        return body | {"model": exchange.http.match_info["name"]}
     if exchange.protocol != "chat":
         return exchange.body
     messages = [{key: one[key] for key in one if key != "reasoning_content"} for one in exchange.history]

@@ -127,7 +127,9 @@ def check_anthropic(body):
         check_closed(format["schema"], all_required=False, forbidden={"oneOf", "minimum", "maximum", "maxLength"})
     require(json.dumps(body).count('"cache_control"') <= 4, "at most 4 blocks may have cache_control")
     calls, messages, turn = OpenCalls(r"[a-zA-Z0-9_-]+"), body["messages"], None
-    require(messages[0]["role"] == messages[-1]["role"] == "user", "the user must speak first and last")
+    was_paused = any(block["type"] == "server_tool_use" for block in messages[-1]["content"])
+    require(messages[0]["role"] == "user", "the user must speak first")
+    require(messages[-1]["role"] == "user" or was_paused, "the user must speak last")
     for index, message in enumerate(messages):
         blocks = message["content"]
         require(blocks, "a message is empty")

@@ -1,12 +1,13 @@
 """The providers, and what it takes to write one. Each provider is imported when it is first named."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from perdure.models.resolve import HOMES, load
 from perdure.ports.model import Model, ModelEvent, ModelReply, ModelRequest, ToolSpec
 from perdure.types.deltas import ReasoningDelta, TextDelta
 from perdure.types.errors import ModelError
 from perdure.types.messages import StopReason, Usage
+from perdure.types.pricing import Price
 
 if TYPE_CHECKING:
     from perdure.models.anthropic.request import Anthropic
@@ -29,6 +30,7 @@ __all__ = [
     "ModelRequest",
     "OpenAIChat",
     "OpenAIResponses",
+    "Price",
     "ReasoningDelta",
     "StopReason",
     "TextDelta",
@@ -38,23 +40,12 @@ __all__ = [
     "to_openai",
 ]
 
-_HOMES = {
-    "Anthropic": "anthropic.request",
-    "Fallback": "fallback",
-    "Gemini": "gemini.request",
-    "Local": "local",
-    "OpenAIChat": "chat.request",
-    "OpenAIResponses": "responses.request",
-    "from_openai": "openai_history",
-    "to_openai": "openai_history",
-}
-
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        value = globals()[name] = load(name)
         return value
 
 

@@ -6,11 +6,14 @@ import os
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 import aiohttp
 
 _pools: dict[asyncio.AbstractEventLoop, tuple[aiohttp.TCPConnector, AsyncGenerator[None, None]]] = {}
 _inherited: list[object] = []
+
+idle_since: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # by protocol, for connections that were pooled
 
 
 async def pool_of(loop: asyncio.AbstractEventLoop) -> aiohttp.TCPConnector:

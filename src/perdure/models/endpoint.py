@@ -1,7 +1,8 @@
 """Posting to one address.
 
 aiohttp connects, pools, tunnels and parses. Its `ClientSession` is left out: building each request anew, with cookies,
-tracing and a task for the body, costs as much as all the rest of an exchange.
+tracing and a task for the body, takes 60% more time for a bare exchange. Three of the calls made here instead are
+undocumented, so pyproject.toml allows one minor release of aiohttp, and CI tests its first and its latest.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ import ssl
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
+from time import monotonic
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -19,7 +21,7 @@ from aiohttp.connector import Connection
 from aiohttp.http import RawResponseMessage
 from yarl import URL
 
-from perdure.models.connections import pool_of
+from perdure.models.connections import idle_since, pool_of
 from perdure.models.deadline import Deadline
 from perdure.types.errors import ModelError
 
@@ -28,6 +30,7 @@ _MAX_REDIRECTS = 3
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+: [^\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]*", re.ASCII)
 
 NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, aiohttp.EofStream, OSError)
+_LOST = (aiohttp.ClientConnectionError, aiohttp.EofStream, OSError)
 
 
 class Response:
@@ -41,6 +44,7 @@ class Response:
         """The connection is used again only if both sides had said everything."""
         transport = self._connection.transport
         if transport and self.content.at_eof() and not transport.get_write_buffer_size():
+            idle_since[self._connection.protocol] = monotonic()
             self._connection.release()
         else:
             _hang_up(self._connection)
@@ -64,9 +68,9 @@ class Endpoint:
         self._proxy = _proxy_for(self._url)
         if self._proxy and self._proxy.user is not None and self._url.scheme == "http":  # else the tunnel logs in
             self._headers["proxy-authorization"] = _login(self._proxy)
-        for name, value in self._headers.items():
-            if not _HEADER.fullmatch(f"{name}: {value}") or ":" in name:
-                raise ModelError(f"the header {name!r} has characters that no header may have.")
+        _lines(self._headers)
+        self.url = str(self._url)
+        self._lost_at = -math.inf  # when a pooled connection last turned out to be dead
         self._trust = _trust() if self._url.scheme == "https" else True
         self._timeout = aiohttp.ClientTimeout(None, None if patience == math.inf else patience, None, _CONNECT_TIMEOUT)
         self._prepared: tuple[aiohttp.ClientRequest, bytes] | None = None
@@ -80,32 +84,15 @@ class Endpoint:
         headers = [f"{name}: {value}" for name, value in request.headers.items() if name.lower() != "content-length"]
         return request, "\r\n".join([f"POST {target} HTTP/1.1", *headers, "Content-Length: "]).encode()
 
-    async def post(self, body: bytes, deadline: Deadline) -> Response:
+    async def post(self, body: bytes, fresh_headers: Mapping[str, str], deadline: Deadline) -> Response:
         """`deadline` is left watching the response's content."""
         loop = asyncio.get_running_loop()
         if (prepared := self._prepared) is None or prepared[0].loop is not loop:
             prepared = self._prepared = self._prepare(self._url)
+        more = _lines({n: v for n, v in fresh_headers.items() if n not in self._headers}) if fresh_headers else b""
         for _ in range(_MAX_REDIRECTS + 1):
             request, opening = prepared
-            try:
-                connection = await (await pool_of(loop)).connect(request, [], self._timeout)
-            except TimeoutError:  # which would pass for a slow model
-                raise aiohttp.ConnectionTimeoutError from None
-            try:
-                protocol, transport = connection.protocol, connection.transport
-                if protocol is None or transport is None:
-                    raise aiohttp.ServerDisconnectedError
-                protocol.set_response_params(read_until_eof=True, max_field_size=1 << 16)
-                transport.write(b"%b%d\r\n\r\n%b" % (opening, len(body), body))
-                deadline.watch(protocol)
-                head, content = await protocol.read()
-                while head.code < 200:  # an interim response
-                    head, content = await protocol.read()
-                deadline.watch(content)
-            except BaseException:
-                _hang_up(connection)
-                raise
-            response = Response(connection, head, content)
+            response = await self._send(request, b"%b%d\r\n%b\r\n%b" % (opening, len(body), more, body), deadline)
             if not 300 <= response.status < 400:
                 return response
             response.release()
@@ -118,6 +105,44 @@ class Endpoint:
             except ValueError:
                 break
         raise ModelError(f"the server redirects to {location!r}. If that is right, make it the base_url.")
+
+    async def _send(self, request: aiohttp.ClientRequest, message: bytes, deadline: Deadline) -> Response:
+        """A pooled connection may have died unseen, which is no fault of the server's: a new one is tried at once."""
+        may_send_again = True
+        while True:
+            connection = await self._connect(request)
+            protocol, transport = connection.protocol, connection.transport
+            try:
+                if protocol is None or transport is None:
+                    raise aiohttp.ServerDisconnectedError
+                protocol.set_response_params(read_until_eof=True, max_field_size=1 << 16)
+                transport.write(message)
+                deadline.watch(protocol)
+                head, content = await protocol.read()
+                while head.code < 200:  # an interim response
+                    head, content = await protocol.read()
+                deadline.watch(content)
+                return Response(connection, head, content)
+            except BaseException as error:
+                _hang_up(connection)
+                if protocol is None or protocol not in idle_since or not isinstance(error, _LOST):
+                    raise
+                self._lost_at = monotonic()
+                if deadline.at <= self._lost_at or not may_send_again:
+                    raise
+                may_send_again = False
+
+    async def _connect(self, request: aiohttp.ClientRequest) -> Connection:
+        """Whatever killed one idle connection has most likely killed those that were idle with it."""
+        pool = await pool_of(request.loop)
+        while True:
+            try:
+                connection = await pool.connect(request, [], self._timeout)
+            except TimeoutError:  # which would pass for a slow model
+                raise aiohttp.ConnectionTimeoutError from None
+            if connection.protocol is None or idle_since.get(connection.protocol, math.inf) > self._lost_at:
+                return connection
+            connection.close()
 
     def failure(self, error: BaseException) -> ModelError:
         """One of `NETWORK_ERRORS` in words. The error itself holds the request's headers, so it goes no further."""
@@ -134,6 +159,13 @@ class Endpoint:
             return ModelError(f"cannot connect to {place}: {cause}. {remedy}", "connection")
         cause = getattr(error, "message", None) if isinstance(error, aiohttp.ClientResponseError) else str(error)
         return ModelError(f"the connection to {place} broke: {cause or type(error).__name__}", "connection")
+
+
+def _lines(headers: Mapping[str, str]) -> bytes:
+    for name, value in headers.items():
+        if not _HEADER.fullmatch(f"{name}: {value}") or ":" in name:
+            raise ModelError(f"the header {name!r} has characters that no header may have.")
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
 
 
 def _login(url: URL) -> str:

@@ -12,10 +12,13 @@ MAX_RETRY_AFTER = 120.0  # seconds; rate limits are by the minute, so a longer w
 
 # What an error's type or code stands for, where it arrives inside HTTP 200 with no status of its own.
 _STATUS_SIGNS = (
-    (429, r"rate.?limit|resource_exhausted|too.many.requests"),
+    (429, r"rate.?limit|resource_exhausted|too.many.requests|throttling"),
     (401, r"authentication|unauthenticated|unauthorized|permission"),
     (500, r"server_error|overloaded|api_error|unavailable|internal|timeout"),
-    (400, r"invalid|not_found|bad.?request|too_large|failed_precondition"),
+    (
+        400,
+        r"invalid|not_found|bad.?request|too_large|failed_precondition|image|mismatch|unsupported|validation|_policy",
+    ),
 )
 _QUOTA = (
     r"insufficient[_ ](quota|balance|credits|funds)|credit balance|billing_(error|hard_limit|not_active)"
@@ -29,6 +32,9 @@ _OVERFLOW = (
     r"|exceeded model token limit|request_too_large"
 )
 _FILTERED = r"content_filter|content_policy_violation|content management policy|flagged (as|for|by)|invalid_prompt"
+_SAFETY_CODE = (
+    r"policy_violation|(bio|cyber|content|safety|usage)_policy|content_filter|moderation_blocked|invalid_prompt"
+)
 _MISSPOKE = r"tool_use_failed|json_validate_failed|output_parse_failed"  # the model's slip, blamed on the request
 _WINDOW = (
     r"n_ctx\W{1,4}(\d+)|> ([\d,]+) maximum|with ([\d,]+) maximum context|tokens allowed \(?([\d,]+)"
@@ -56,14 +62,21 @@ def classify(body: object, status: int | None = None, headers: Mapping[str, str]
     if wait is None and (hint := re.search(_WAIT, evidence)):
         wait = sum(float(n) * _SECONDS[unit] for n, unit in re.findall(r"(\d+(?:\.\d+)?) ?(ms|[hms])", hint[1]))
 
-    kind = _kind(status, evidence, wait)
+    is_safety_stop = re.search(_SAFETY_CODE, f"{error.get('code')} {error.get('type')}", re.I)
+    kind = "refusal" if is_safety_stop else _kind(status, evidence, wait)
     message = _message(error).rstrip(". ") + (f" (HTTP {status})." if status else ".")
     if wait is not None and wait > MAX_RETRY_AFTER and kind in ("rate_limit", "server", "timeout"):
         kind = "quota"
         message += f" The server asks for a wait of {wait:,.0f} seconds."
     remedy = "Check the model's name and base_url." if status == 404 else _REMEDIES.get(kind, "")
+    if "/v1/responses" in evidence:
+        remedy = "Name the model as openai:NAME, or on Azure as azure-responses:NAME."
+    retryable = _server_verdict(kind, headers or {})
+    if kind == "rate_limit" and _can_never_fit(evidence):
+        retryable, remedy = False, "No wait can help: shorten the input, lower max_output_tokens, or raise the limit."
     window = _window(evidence) if kind == "overflow" else None
-    return ModelError(f"{message} {remedy}".strip(), kind, status=status, retry_after=wait, context_window=window)
+    message = f"{message} {remedy}".strip()
+    return ModelError(message, kind, status=status, retry_after=wait, context_window=window, retryable=retryable)
 
 
 def refusal(reason: str) -> ModelError:
@@ -92,6 +105,19 @@ def _kind(status: int | None, evidence: str, wait: float | None) -> ModelErrorKi
     return "request"
 
 
+def _server_verdict(kind: ModelErrorKind, headers: Mapping[str, str]) -> bool | None:
+    """Whether the server says to try again. It is not believed of a safety stop, or of what has another cure."""
+    verdict = {"true": True, "false": False}.get(headers.get("x-should-retry", "").strip().lower())
+    return None if kind in ("refusal", "overflow", "quota") else verdict
+
+
+def _can_never_fit(evidence: str) -> bool:
+    """Whether one request is over a whole minute's allowance."""
+    if sizes := re.search(r"limit:? (\d{1,12}),(?: used:? \d+,)? requested:? ~?(\d{1,12})", evidence):
+        return int(sizes[2]) > int(sizes[1])
+    return bool(re.search(r"request (is )?too large|tokens must be reduced|\blimit: 0\b", evidence))
+
+
 def _parse(body: bytes) -> object:
     text = body.decode("utf-8-sig", "replace").strip()
     try:
@@ -112,14 +138,15 @@ def _message(error: dict[str, Any]) -> str:
     said = next(filter(None, map(error.get, ("message", "detail", "error", "code", "type"))), "no reason was given")
     if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
         return f"{said}: {metadata['raw']}"  # a router passing on its upstream's words
-    return str(said)
+    field = error.get("param")  # OpenAI's words often leave out what they are about
+    return f"{field}: {said}" if isinstance(field, str) and field not in str(said) else str(said)
 
 
 def _status_within(error: dict[str, Any]) -> int | None:
     labels = [str(error.get(key)) for key in ("status_code", "code", "status", "type")]
     if number := next((label for label in labels if re.fullmatch(r"[45]\d\d", label)), None):
         return int(number)
-    return next((status for status, sign in _STATUS_SIGNS if re.search(sign, " ".join(labels), re.I)), None)
+    return next((status for label in labels for status, sign in _STATUS_SIGNS if re.search(sign, label, re.I)), None)
 
 
 def _wait_in_headers(headers: Mapping[str, str]) -> float | None:

@@ -50,13 +50,14 @@ class Fallback(Model):
                         yield event
                 raise ModelError(f"{model_id(model)}: the reply ended before it was finished", "protocol")
             except ModelError as error:
-                if error.kind == "overflow":  # compaction is the cure, and keeps the preferred model in use
+                # Compaction cures an overflow and keeps the preferred model in use. A safety stop is not got round.
+                if error.kind in ("overflow", "refusal"):
                     raise
                 failures.append(error)
         # Worth another round if any of them is, as soon as any of them is.
         hope = min(failures, key=lambda error: (not error.retryable, error.retry_after or 0))
         message = "every model failed. " + " | ".join(map(str, failures))
-        raise ModelError(message, hope.kind, status=hope.status, retry_after=hope.retry_after)
+        raise ModelError(message, hope.kind, status=hope.status, retry_after=hope.retry_after, retryable=hope.retryable)
 
 
 def _cool_down(model: Model) -> float:

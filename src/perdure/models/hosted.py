@@ -1,55 +1,58 @@
-"""What the four protocols share: one exchange with a server."""
+"""What the four protocols share: getting one whole reply, in as many exchanges as that takes."""
 
-from __future__ import annotations
-
+import logging
 import math
 import re
 from abc import abstractmethod
-from collections.abc import AsyncGenerator
-from contextlib import suppress
-from functools import cached_property
-from time import monotonic
-from typing import Any, Unpack
-from urllib.parse import urlsplit
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any, ClassVar, Unpack
 
-from perdure.models.deadline import Deadline
-from perdure.models.endpoint import NETWORK_ERRORS, Endpoint, Response
-from perdure.models.failures import classify
+from msgspec.structs import replace
+
+from perdure.models.access import Access
+from perdure.models.concessions import Concessions, Refused, circumstances, of_the_model
+from perdure.models.exchange import Exchange, Server
 from perdure.models.media import is_among, is_text, label
-from perdure.models.options import Options, address_of, check_options, from_environment
+from perdure.models.options import Options, check_options
 from perdure.models.presets import Service
-from perdure.models.reader import Reader
-from perdure.models.sse import Framer
+from perdure.models.thoughts import ThoughtSplitter, with_thoughts_apart
 from perdure.models.throttle import Throttle
 from perdure.models.tool_choice import check_choice
-from perdure.models.writer import REFUSALS, Writer
-from perdure.ports.model import Model, ModelEvent, ModelRequest, model_id
+from perdure.models.writer import Writer
+from perdure.ports.model import Model, ModelEvent, ModelReply, ModelRequest, model_id
 from perdure.types.deltas import ModelRetry
-from perdure.types.errors import ModelError
-from perdure.types.messages import MediaPart
-from perdure.types.text import clean
+from perdure.types.errors import ConfigError, ModelError
+from perdure.types.messages import MediaPart, Message, Usage
+from perdure.types.pricing import charge
 
-MAX_REPLY_BYTES = 128 << 20
-_MAX_ERROR_BYTES = 64 << 10
-_MAX_MESSAGE_CHARS = 1000
+_logger = logging.getLogger("perdure")
 _MAX_REQUEUES = 10
-_AFTER_STOP = 5.0  # seconds to wait for the usage that follows a whole reply
-_AFTER_CLOSE = 0.25  # and for the end of the body, without which the connection cannot be used again
+_MAX_CONCESSIONS = 16
+_MAX_SEQUELS = 20  # of one reply that its provider keeps pausing
+_LEAST_WINDOW = 2048  # tokens; usage below it is not to be believed of a full window
 
 
 class HostedModel(Model):
     """A model behind HTTP. A protocol adds its address, a `Writer` and a `Reader`."""
 
-    service: Service
+    presets: ClassVar[Mapping[str, Service]]
+    protocol_media: ClassVar[tuple[str, ...]]  # all that the protocol can carry as bytes
     native_output_models = r"(?!)"  # a pattern for the names of those that can keep to a schema and call tools too
 
-    def __init__(self, name: str, **options: Unpack[Options]) -> None:
+    def __init__(self, name: str, *, preset: str, **options: Unpack[Options]) -> None:
         check_options(name, options)
+        if preset not in self.presets:
+            raise ConfigError(f"there is no preset {preset!r}; choose from {', '.join(self.presets)}")
+        self.service = self.presets[preset]
+        self.provider = self.service.provider or preset
         self.name = name
         self.id = model_id(self)
+        # What the vendor calls it, without the prefixes that Bedrock adds.
+        self.family = re.sub(r".*\b(anthropic|openai)\.", "", name) if self.service.cloud else name
         self.context_window = options.get("context_window")
         self.max_output_tokens = options.get("max_output_tokens")
-        self.native_output = options.get("native_output", bool(re.match(self.native_output_models, name)))
+        self.native_output = options.get("native_output", bool(re.match(self.native_output_models, self.family)))
         self.temperature = options.get("temperature")
         self.top_p = options.get("top_p")
         self.stop = [stop] if isinstance(stop := options.get("stop") or (), str) else list(stop)
@@ -57,12 +60,12 @@ class HostedModel(Model):
         self.cache = options.get("cache", True)
         self.throttle = Throttle(options.get("max_concurrency"), options.get("requests_per_minute"))
         self._media = options.get("media")
-        self._first_event_timeout = options.get("first_event_timeout", 600.0) or math.inf
-        self._idle_timeout = options.get("idle_timeout", 300.0) or math.inf
-        self._address = address_of(self.service, options.get("base_url"))
-        key = options.get("api_key")
-        self._key = (from_environment(self.service.key_variables) if key is None else key).strip()
-        self._headers = {header.lower(): value for header, value in (options.get("headers") or {}).items()}
+        self._price = options.get("price")
+        first_event_timeout = options.get("first_event_timeout", 600.0) or math.inf
+        access = Access(name, self.service, options, first_event_timeout)
+        idle_timeout = options.get("idle_timeout", 300.0) or math.inf
+        self._server = Server(self.id, access, self.route, self.throttle, first_event_timeout, idle_timeout)
+        self._learnt: dict[object, Refused] = {}  # what the model refuses in any session, by `circumstances`
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -72,83 +75,61 @@ class HostedModel(Model):
         """The path under the base URL, and the protocol's own headers."""
 
     @abstractmethod
-    def writer(self, request: ModelRequest, distrust: frozenset[str]) -> Writer[Any]: ...
+    def writer(self, request: ModelRequest, refused: Refused) -> Writer[Any]: ...
 
     def takes(self, media: MediaPart, from_tool: bool = False) -> bool:
-        if is_text(media) or (self._media is not None and not is_among(media, self._media)):
+        if is_text(media) or not is_among(media, self.service.media_urls if media.url else self.protocol_media):
             return False
-        return is_among(media, self.service.media_urls if media.url else self.service.media)
+        return is_among(media, self.service.media if self._media is None else self._media)
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        throttle = self.throttle
-        for attempt in range(1, _MAX_REQUEUES + 2):
-            accepted = throttle.accepted
-            began = await throttle.enter()
-            response, deadline = None, Deadline(began + self._first_event_timeout, self._idle_timeout)
-            size, progress, is_accepted = 0, 0, False
+        concessions: Concessions | None = None
+        attempt = requeues = 0
+        while True:
+            exchange, splitter = Exchange(self._server), ThoughtSplitter(request)
+            reply: ModelReply | None = None
             try:
-                try:
-                    body, writer = self._write(request)
+                body, writer = self._write(request)
+                for _ in range(_MAX_SEQUELS + 1):
                     reader = writer.reader()
-                    response = await self._endpoint.post(body, deadline)
-                    if response.status >= 300:
-                        raise await _refusal(response, deadline)
-                    is_accepted = True
-                finally:
-                    throttle.answered(is_accepted)
-                # The one loop that runs for every delta, which is why it is not a generator of its own.
-                content, framer, deltas = response.content, Framer(), reader.deltas
-                try:
-                    while chunk := await content.readany():
-                        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
-                            raise ModelError(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB", "too_large")
-                        reader.feed(framer.feed(chunk))
-                        if reader.progress != progress:
-                            progress = reader.progress
-                            deadline.at = math.inf  # a slow consumer is not a silent server
-                            for delta in deltas:
+                    async with aclosing(exchange.run(body, reader)) as pieces:
+                        async for deltas in pieces:
+                            for delta in deltas if splitter.is_in_answer else splitter.sort(deltas):
                                 yield delta
-                            deltas.clear()
-                            if reader.stop is None:
-                                deadline.at = monotonic() + self._idle_timeout
-                            elif not content.is_eof():
-                                deadline.shorten(_AFTER_CLOSE if reader.closed else _AFTER_STOP)
-                except NETWORK_ERRORS:
-                    if reader.stop is None:
-                        raise
-                _read_the_rest(reader, framer, response)
-                reply = reader.reply()
+                    reply = _joined(reply, reader.reply()) if reply else reader.reply()
+                    if reader.paused_at is None or (sequel := writer.sequel(reply, reader.paused_at)) in (None, body):
+                        break
+                    body = sequel or body
+                assert reply
+                if reader.filled_window and len(request.messages) > 1:  # or else there is nothing to compact
+                    raise _full_window(reply.usage or Usage())
                 if writer.checks_choice:
                     check_choice(reply, request.tool_choice)
-            except ModelError as error:
-                failure = error
-            except NETWORK_ERRORS as error:
-                silent = type(error) is TimeoutError
-                failure = self._silence(bool(progress)) if silent else self._endpoint.failure(error)
-            else:
                 break
-            finally:
-                deadline.cancel()
-                if response is not None:
-                    response.release()
-                throttle.leave()
+            except ModelError as error:
+                failure = exchange.presentable(error)
 
-            failure = self._presentable(failure)
-            if failure.kind == "rate_limit":
-                throttle.rate_limited(began, failure.retry_after)
-                # While the provider takes other requests, this one has not failed: it has to wait its turn.
-                again = throttle.accepted > accepted + is_accepted
+            attempt, requeues = attempt + 1, requeues + exchange.waits_its_turn
+            if exchange.waits_its_turn:
+                is_hopeful = requeues <= _MAX_REQUEUES
             else:
-                again = failure.kind == "request" and self._send_less(request, str(failure))
-            if not again or attempt > _MAX_REQUEUES:
-                if failure.kind == "request":
+                concessions = concessions or Concessions(self.name, request)
+                is_hopeful = attempt - requeues <= _MAX_CONCESSIONS and self._concede(request, failure, concessions)
+                failure = concessions.cause or failure
+            if is_hopeful or (reply and failure.kind == "overflow"):  # whose deltas are to be discarded
+                yield ModelRetry(str(failure), attempt, self.throttle.cool_down)
+            if not is_hopeful:
+                if failure.kind in ("request", "refusal"):
                     request.memo.pop(self, None)  # whatever was left out, it was not the cause
                 raise failure
-            yield ModelRetry(str(failure), attempt, throttle.cool_down)
 
-        for delta in deltas:
+        if writer.refused:
+            self._learn(request, writer.refused)
+        for delta in splitter.finish():
             yield delta
-        yield reply
+        if self._price and reply.usage:
+            reply = replace(reply, usage=replace(reply.usage, cost=charge(self._price, reply.usage)))
+        yield with_thoughts_apart(reply, request)
 
     def _write(self, request: ModelRequest) -> tuple[bytes, Writer[Any]]:
         for part in request.messages[-1].parts:
@@ -157,83 +138,46 @@ class HostedModel(Model):
                 raise ModelError(f"cannot take {label(part)}. {remedy}, or use another model.", "unsupported")
         writer: Writer[Any] | None = request.memo.pop(self, None)  # and put back only if it is left whole
         if writer is None or not writer.continues(request):
-            writer = self.writer(request, writer.distrust if writer else frozenset())
+            refused = self._learnt.get(circumstances(request), frozenset())
+            if writer and writer.refused:
+                is_alike = writer.circumstances == circumstances(request)
+                refused |= writer.refused if is_alike else writer.refused - of_the_model(writer.refused)
+            writer = self.writer(request, refused)
         body = writer.write(request)
         request.memo[self] = writer
         return body, writer
 
-    def _send_less(self, request: ModelRequest, complaint: str) -> bool:
-        """Leave out the part of the request that the provider complains of, if there is such a part."""
+    def _concede(self, request: ModelRequest, failure: ModelError, concessions: Concessions) -> bool:
+        """Change the part of the request that the provider complains of, if it can do without that part."""
         writer: Writer[Any] | None = request.memo.get(self)
-        for suspect, signs in REFUSALS.items():
-            if writer and suspect not in writer.distrust and re.search(signs, complaint.removeprefix(self.id), re.I):
-                plainer = self.writer(request, writer.distrust | {suspect})
-                if plainer.write(request) != writer.body():
-                    request.memo[self] = plainer
-                    return True
+        if writer is None:
+            return False
+        for refused in concessions.after(failure, writer.refused, writer.thinking):
+            plainer = self.writer(request, refused)
+            if plainer.write(request) != writer.body():
+                request.memo[self] = plainer
+                return True
         return False
 
-    @cached_property
-    def _endpoint(self) -> Endpoint:
-        service, address = self.service, self._address
-        if not address.netloc:
-            raise ModelError(f"there is no address. Set {service.url_variables[0]}, or pass base_url.")
-        path, headers = self.route()
-        headers |= {"content-type": "application/json", "user-agent": "perdure"}
-        if self._key:
-            headers[service.key_header] = f"Bearer {self._key}" if service.key_header == "authorization" else self._key
-        elif service.needs_key and address.netloc == urlsplit(service.url).netloc and not self._headers:
-            raise ModelError("there is no API key.", "auth")
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise ModelError("the API key has characters that no key has.", "auth")
-        path, _, query = path.partition("?")
-        url = address._replace(path=address.path + path, query="&".join(filter(None, (address.query, query))))
-        try:
-            return Endpoint(url.geturl(), headers | self._headers, self._first_event_timeout)
-        except ValueError:
-            raise ModelError("base_url is not a valid address.") from None
-
-    def _silence(self, in_mid_reply: bool) -> ModelError:
-        option = "idle_timeout" if in_mid_reply else "first_event_timeout"
-        seconds = self._idle_timeout if in_mid_reply else self._first_event_timeout
-        return ModelError(f"no reply came for {seconds:g} seconds. If the model is so slow, raise {option}.", "timeout")
-
-    def _presentable(self, error: ModelError) -> ModelError:
-        """A copy that names the model, fits one line, and holds no secret, in its text or in what it refers to."""
-        text = clean(str(error))
-        secret_headers = [v for name, v in self._headers.items() if re.search("auth|key|token|secret|cookie", name)]
-        for secret in (self._key, self._address.password, *(value.rpartition(" ")[2] for value in secret_headers)):
-            if secret:  # a short one is a dummy, and may well be part of a word
-                text = re.sub(re.escape(secret) if len(secret) >= 8 else rf"\b{re.escape(secret)}\b", "***", text)
-        text = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text)
-        if len(text) > _MAX_MESSAGE_CHARS:
-            text = f"{text[: _MAX_MESSAGE_CHARS - 200]} … {text[-200:]}"
-        if error.kind == "auth":
-            text += f" Set {self.service.key_variables[0]} to a valid key, or pass api_key."
-        return ModelError(
-            f"{self.id}: {text}",
-            error.kind,
-            status=error.status,
-            retry_after=error.retry_after,
-            context_window=error.context_window,
-        )
+    def _learn(self, request: ModelRequest, refused: Refused) -> None:
+        known = self._learnt.get(circumstances(request), frozenset())
+        if new := of_the_model(refused) - known:
+            self._learnt[circumstances(request)] = known | new
+            _logger.warning("%s refuses these, so requests go without: %s", self.id, ", ".join(sorted(map(str, new))))
 
 
-async def _refusal(response: Response, deadline: Deadline) -> ModelError:
-    said = b""
-    deadline.shorten(_AFTER_STOP)
-    with suppress(*NETWORK_ERRORS):  # the status says enough
-        while len(said) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
-            said += chunk
-    return classify(said or response.reason, response.status, response.headers)
+def _joined(start: ModelReply, sequel: ModelReply) -> ModelReply:
+    first, more = start.usage, sequel.usage
+    usage = first or more
+    if first and more:
+        counts = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
+        sums = {name: getattr(first, name) + getattr(more, name) for name in counts}
+        usage = replace(first, **sums, reread_tokens=first.reread_tokens + more.input_tokens)
+    message = Message("assistant", start.message.parts + sequel.message.parts, start.message.origin)
+    return ModelReply(message, sequel.stop_reason, usage)
 
 
-def _read_the_rest(reader: Reader, framer: Framer, response: Response) -> None:
-    was_whole = reader.stop is not None
-    try:
-        reader.feed(framer.close())
-    except ModelError as error:
-        if not (was_whole and error.kind == "protocol"):  # cut off in the usage, which a reply can do without
-            raise
-    if not reader.progress and response.headers.get("content-type", "").lower().startswith("text/html"):
-        raise ModelError("the server answered with a web page. Check base_url.", "protocol")
+def _full_window(usage: Usage) -> ModelError:
+    used = usage.input_tokens - usage.reread_tokens + usage.output_tokens
+    window = used if used >= _LEAST_WINDOW else None
+    return ModelError("the reply was cut off at the end of the context window.", "overflow", context_window=window)

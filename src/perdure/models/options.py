@@ -2,19 +2,23 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, TypedDict
 from urllib.parse import SplitResult, urlsplit
 
+from msgspec.json import encode
+
 from perdure.models.presets import Service
-from perdure.models.writer import encode
 from perdure.types.errors import ConfigError
+from perdure.types.pricing import Price
 from perdure.types.settings import require_number
 
 _COUNTS = ("context_window", "max_output_tokens", "max_concurrency")
 _SHAPES: tuple[tuple[tuple[str, ...], Any, str], ...] = (
     (_COUNTS, int, "a whole number"),
-    (("base_url", "api_key"), str, "a string"),
+    (("base_url", "region", "project"), str, "a string"),
+    (("api_key",), str | Callable, "a string, or a function that returns one"),
+    (("price",), Price, "Price(input=…, output=…)"),
     (("headers", "extra_body"), Mapping, "a dictionary"),
     (("stop",), Sequence, "a list of strings"),
     (("media",), list | tuple | set | frozenset, 'a list such as ["image/*"]'),
@@ -25,7 +29,10 @@ class Options(TypedDict, total=False):
     """The keyword arguments of every provider class."""
 
     base_url: str | None
-    api_key: str | None
+    api_key: str | Callable[[], str | Awaitable[str]] | None
+    region: str | None
+    project: str | None
+    price: Price | None
     context_window: int | None
     max_output_tokens: int | None
     temperature: float | None
@@ -62,6 +69,13 @@ def check_options(name: str, options: Options) -> None:
         encode(dict(options.get("extra_body") or {}))
     except (TypeError, ValueError) as error:
         raise ConfigError(f"extra_body must be a JSON object: {error}") from None
+
+
+def check_place(what: str, name: str, also: str = "") -> str:
+    """A region or a project becomes part of an address, and must not lead anywhere else."""
+    if not re.fullmatch(rf"[a-zA-Z0-9][\w{also}-]*", name := name.strip(), re.A):
+        raise ConfigError(f"{what} must be made of letters, digits and hyphens, not {name!r}")
+    return name
 
 
 def from_environment(names: Sequence[str]) -> str:

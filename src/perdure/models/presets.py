@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from perdure.models.media import IMAGES, PDF
 
@@ -13,10 +13,15 @@ class Service:
     url_variables: tuple[str, ...]
     key_variables: tuple[str, ...]
     needs_key: bool = True  # at `url`; any other address is left to say for itself
-    media: tuple[str, ...] = IMAGES  # taken as bytes
+    media: tuple[str, ...] = IMAGES  # what is sent unless the user says otherwise
     media_urls: tuple[str, ...] = IMAGES  # taken as a URL that the provider fetches
     key_header: str = "authorization"
     default_path: str = ""  # for an address that has none
+    provider: str = ""  # in a model's string, where that is not the preset's name
+    token_variables: tuple[str, ...] = ()  # for a bearer token, which serves where there is no key
+    function_gives_token: bool = False  # what an `api_key` function returns is such a token, and not a key
+    header_variables: tuple[tuple[str, str], ...] = ()  # each a header, and the variable that fills it
+    cloud: Literal["bedrock", "vertex"] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +39,9 @@ class ChatService(Service):
     cached_on_request: tuple[str, ...] = ()  # prefixes of the models that cache only when asked to
 
 
-_LEVELS = ("minimal", "low", "medium", "high")
-_OPENAI_MEDIA = (*IMAGES, PDF, "audio/wav", "audio/mpeg")
+_LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
+OPENAI_ACCOUNT = (("openai-organization", "OPENAI_ORG_ID"), ("openai-project", "OPENAI_PROJECT_ID"))
+CHAT_MEDIA = (*IMAGES, PDF, "audio/wav", "audio/mpeg")
 _NO_MINIMAL = {"minimal": {"reasoning_effort": "low"}}
 _BY_TEMPLATE = {level: {"chat_template_kwargs": {"enable_thinking": level != "off"}} for level in ("off", *_LEVELS)}
 
@@ -44,24 +50,34 @@ PRESETS: dict[str, ChatService] = {
         "https://api.openai.com/v1",
         ("OPENAI_BASE_URL",),
         ("OPENAI_API_KEY",),
-        media=_OPENAI_MEDIA,
+        media=CHAT_MEDIA,
+        header_variables=OPENAI_ACCOUNT,
         new_limit_models=r"(ft:|openai/)?((chat)?gpt-(?!oss)|o\d|chat-|codex)",
     ),
     "azure": ChatService(
         "",
         ("AZURE_OPENAI_ENDPOINT",),
         ("AZURE_OPENAI_API_KEY",),
-        media=_OPENAI_MEDIA,
+        media=CHAT_MEDIA,
         key_header="api-key",
         default_path="/openai/v1",
+        token_variables=("AZURE_OPENAI_AD_TOKEN",),
+        function_gives_token=True,
         new_limit_models="",
+    ),
+    "bedrock-chat": ChatService(
+        "",
+        ("AWS_BEDROCK_BASE_URL",),
+        ("AWS_BEARER_TOKEN_BEDROCK",),
+        media_urls=(),
+        default_path="/v1",
+        cloud="bedrock",
     ),
     "deepseek": ChatService(
         "https://api.deepseek.com",
         ("DEEPSEEK_BASE_URL",),
         ("DEEPSEEK_API_KEY",),
         media=(),
-        media_urls=(),
         thinking={"off": {"thinking": {"type": "disabled"}}, **_NO_MINIMAL},
         needs_reasoning=True,
     ),
@@ -107,7 +123,7 @@ PRESETS: dict[str, ChatService] = {
         "https://openrouter.ai/api/v1",
         ("OPENROUTER_BASE_URL",),
         ("OPENROUTER_API_KEY",),
-        media=_OPENAI_MEDIA,
+        media=CHAT_MEDIA,
         media_urls=(*IMAGES, PDF),
         thinking={level: {"reasoning": {"effort": level}} for level in _LEVELS}
         | {"off": {"reasoning": {"effort": "none"}}},

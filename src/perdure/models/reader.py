@@ -10,8 +10,8 @@ import msgspec
 
 from perdure.models.failures import classify
 from perdure.models.sse import ErrorData
+from perdure.models.thoughts import Delta
 from perdure.ports.model import ModelReply
-from perdure.types.deltas import ReasoningDelta, TextDelta
 from perdure.types.errors import ModelError
 from perdure.types.messages import Message, Part, StopReason, ToolCallPart, Usage
 from perdure.types.text import clean, clean_json
@@ -30,10 +30,13 @@ class Reader(ABC):
     def __init__(self, origin: str, tool_names: Mapping[str, str]) -> None:
         self.origin = origin
         self.tool_names = tool_names  # from the name on the wire to the tool's own
-        self.deltas: list[TextDelta | ReasoningDelta] = []  # for the caller to take
+        self.deltas: list[Delta] = []  # for the caller to take
         self.progress = 0  # grows with the reply, and not with keep-alives in any disguise
         self.stop: StopReason | None = None  # set once the reply is whole
         self.closed = False  # not even usage can follow
+        self.is_working_unseen = False  # thinking, or running a tool of its own, and so keep-alives are all there is
+        self.paused_at: str | None = None  # set if the reply is to be continued: the provider's token, if it has one
+        self.filled_window = False  # it was cut short because the context window was full
         self._mended = False
         self._half_pair = ""
 
@@ -100,7 +103,7 @@ class Reader(ABC):
         self.closed = True
         self.progress += 1
 
-    def emit(self, kind: type[TextDelta | ReasoningDelta], text: str) -> None:
+    def emit(self, kind: type[Delta], text: str) -> None:
         if type(text) is not str:
             raise TypeError(f"expected text, got {type(text).__name__}")
         self.progress += len(text)

@@ -1,12 +1,42 @@
 """Model strings."""
 
-import perdure.models
+import re
+from importlib import import_module
+from typing import Any
+
 from perdure.models.presets import PRESETS
 from perdure.ports.model import Model
 from perdure.types.errors import ConfigError
 
-_CLASSES = {"openai": "OpenAIResponses", "anthropic": "Anthropic", "gemini": "Gemini"}
+HOMES = {  # each is imported when it is first named
+    "Anthropic": "anthropic.request",
+    "Fallback": "fallback",
+    "Gemini": "gemini.request",
+    "Local": "local",
+    "OpenAIChat": "chat.request",
+    "OpenAIResponses": "responses.request",
+    "from_openai": "openai_history",
+    "to_openai": "openai_history",
+}
+# For each provider: a pattern for the model's name, and the class and preset that serve such a name.
+_ROUTES = {
+    "openai": [("", "OpenAIResponses", "openai")],
+    "azure-responses": [("", "OpenAIResponses", "azure")],
+    "anthropic": [("", "Anthropic", "anthropic")],
+    "gemini": [("", "Gemini", "gemini")],
+    "bedrock": [
+        (r"anthropic\.|claude", "Anthropic", "bedrock"),
+        (r"openai\.(?!gpt-oss)", "OpenAIResponses", "bedrock"),
+        ("", "OpenAIChat", "bedrock-chat"),
+    ],
+    "vertex": [("claude", "Anthropic", "vertex"), ("", "Gemini", "vertex")],
+    **{preset: [("", "OpenAIChat", preset)] for preset in PRESETS},
+}
 _ALIASES = {"llamacpp": "llama.cpp", "llama-cpp": "llama.cpp", "azure-openai": "azure", "google": "gemini"}
+
+
+def load(name: str) -> Any:
+    return getattr(import_module(f"perdure.models.{HOMES[name]}"), name)
 
 
 def resolve_model(spec: str | Model, *, base_url: str | None = None) -> Model:
@@ -22,13 +52,13 @@ def resolve_model(spec: str | Model, *, base_url: str | None = None) -> Model:
     if provider == "local":
         if base_url:
             raise ConfigError("a local model has no base URL; for a server, write openai-chat:NAME")
-        return perdure.models.Local(name) if name else perdure.models.Local()
-    if provider not in _CLASSES and provider not in PRESETS:
-        known = ", ".join(sorted(["local", *_CLASSES, *PRESETS]))
+        local: Model = load("Local")(name) if name else load("Local")()
+        return local
+    if provider not in _ROUTES:
+        known = ", ".join(sorted(["local", *_ROUTES]))
         raise ConfigError(f"the model {spec!r} names no provider. Write PROVIDER:NAME, with one of {known}")
     if not name:
         raise ConfigError(f"the model {spec!r} has no name. Write {provider}:NAME")
-    if provider in PRESETS:
-        return perdure.models.OpenAIChat(name, preset=provider, base_url=base_url)
-    model: Model = getattr(perdure.models, _CLASSES[provider])(name, base_url=base_url)
+    kind, preset = next((kind, preset) for pattern, kind, preset in _ROUTES[provider] if re.search(pattern, name))
+    model: Model = load(kind)(name, preset=preset, base_url=base_url)
     return model

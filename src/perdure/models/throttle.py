@@ -29,10 +29,10 @@ class Throttle:
         self._accepted_before = 0  # the latest cool-down
         self._head_start = math.inf
         self._strikes = 0  # cool-downs in a row with nothing accepted between them
-        self._empty()
+        self.forget_requests()
         _throttles.add(self)
 
-    def _empty(self) -> None:
+    def forget_requests(self) -> None:
         self._lock = threading.RLock()
         self._line: OrderedDict[asyncio.Event, asyncio.AbstractEventLoop] = OrderedDict()
         self._running = 0
@@ -118,7 +118,7 @@ _throttles: weakref.WeakSet[Throttle] = weakref.WeakSet()
 
 def _forget_the_parents_requests() -> None:
     for throttle in _throttles:
-        throttle._empty()
+        throttle.forget_requests()
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,35 +6,39 @@ from collections.abc import Callable
 from hashlib import sha256
 from itertools import groupby
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from perdure.models.concessions import Refused, circumstances
 from perdure.models.media import as_text
 from perdure.models.reader import Json, Reader
 from perdure.models.schemas import plain_object
+from perdure.models.thinking import Thinking, first_taken
 from perdure.models.tool_choice import with_choice_in_words
-from perdure.ports.model import ModelRequest, ToolSpec
+from perdure.ports.model import ModelReply, ModelRequest, ToolSpec
 from perdure.types.messages import MediaPart, Message, Part, TextPart, ToolCallPart
 from perdure.types.text import clean_json
-
-if TYPE_CHECKING:
-    from perdure.models.hosted import HostedModel
-
-M = TypeVar("M", bound="HostedModel")
 
 encode = msgspec.json.Encoder().encode
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _TOOL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,63}")  # what every protocol allows
 
-# What a request can do without, and the signs that a provider refuses it, as it would in every later request too.
-REFUSALS = {
-    "native": r"signature|encrypted.content|thinking.{0,30}block|'reasoning'|reasoning_(content|details)|srvtoolu_",
-    "schema": r"response_format|(config|text)\.format|json_?schema|grammar|schemas? .{0,12}too (complex|many)",
-    "tool_choice": r"tool.?choice|forc\w+ tool|function.?calling.?config",
-    "usage": r"stream_options|include_usage",
-    "media": r"image|audio|\bpdf\b|\bfile\b|file_(data|url)|media.type|mime|multi-?modal|vision|(fetch|download).*url",
-}
+
+class Target(Protocol):
+    """What every writer knows of its model."""
+
+    id: str
+    name: str
+    family: str
+    temperature: float | None
+    top_p: float | None
+    extra_body: Json
+
+    def takes(self, media: MediaPart, from_tool: bool = False) -> bool: ...
+
+
+M = TypeVar("M", bound=Target)
 
 
 class Result(NamedTuple):
@@ -53,19 +57,21 @@ class Writer(ABC, Generic[M]):
     history_field: ClassVar[str] = "messages"
     call_id = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 
-    def __init__(self, model: M, request: ModelRequest, distrust: frozenset[str] = frozenset()) -> None:
+    def __init__(self, model: M, request: ModelRequest, refused: Refused) -> None:
         self.model = model
-        self.distrust = distrust  # which of `REFUSALS` the provider has made
+        self.refused = refused
+        self.circumstances = circumstances(request)
+        self.thinking: Thinking | None = None  # as it is asked for
         self.tool_names = {wire_name(tool.name): tool.name for tool in request.tools}
         self.history = bytearray()
         self._settings = _settings(request)
         self._written: list[Message] = []
         self._calls: dict[str, tuple[str, str]] = {}
         self._used_ids: set[str] = set()
-        self.checks_choice = "tool_choice" in distrust and chooses(request)  # which is then given in words
+        self.checks_choice = "tool_choice" in refused and chooses(request)  # which is then given in words
         if self.checks_choice:
             request = request.replace(tool_choice="auto")
-        if "schema" in distrust:
+        if "schema" in refused:
             request = with_schema_in_words(request)
         self.instructions = request.instructions
         self.fields = merge(self.settings(request), model.extra_body)
@@ -92,6 +98,18 @@ class Writer(ABC, Generic[M]):
     @abstractmethod
     def reader(self) -> Reader:
         """A reader for the reply to the latest body."""
+
+    def sequel(self, reply: ModelReply, paused_at: str) -> bytes | None:
+        """The body that continues a reply which its provider has paused, in a protocol that does so."""
+        return None
+
+    def choose_thinking(self, choices: list[Thinking]) -> Thinking | None:
+        self.thinking = first_taken(choices, self.refused)
+        return self.thinking
+
+    def sampling(self) -> Json:
+        given = present(temperature=self.model.temperature, top_p=self.model.top_p)
+        return {name: value for name, value in given.items() if name not in self.refused}
 
     def continues(self, request: ModelRequest) -> bool:
         # Lists compare their items by identity first, so this does no work for each message.
@@ -138,7 +156,7 @@ class Writer(ABC, Generic[M]):
         return named
 
     def _sendable(self, message: Message) -> list[Part]:
-        own = message.origin == self.model.id and "native" not in self.distrust
+        own = message.origin == self.model.id and "native" not in self.refused
         parts: list[Part] = []
         for part in message.parts:
             if isinstance(part, MediaPart):
@@ -149,11 +167,14 @@ class Writer(ABC, Generic[M]):
                 parts.append(msgspec.structs.replace(part, native=None))
         return parts
 
+    def _withholds(self, media: MediaPart) -> bool:
+        return bool(self.refused) and media in self.refused  # hashing megabytes is not free
+
     def _content(self, message: Message, is_newest: bool) -> list[TextPart | MediaPart]:
         parts: list[TextPart | MediaPart] = []
         for part in message.parts:
             if isinstance(part, MediaPart):
-                sendable = self.model.takes(part) and (is_newest or "media" not in self.distrust)
+                sendable = self.model.takes(part) and (is_newest or not self._withholds(part))
                 parts.append(part if sendable else as_text(part))
             elif isinstance(part, TextPart) and part.text:
                 parts.append(part)
@@ -164,7 +185,7 @@ class Writer(ABC, Generic[M]):
         for part in message.tool_results:
             text, media = part.content, []
             for item in part.media:
-                if self.model.takes(item, from_tool=True) and "media" not in self.distrust:
+                if self.model.takes(item, from_tool=True) and not self._withholds(item):
                     media.append(item)
                 else:
                     text = f"{text}\n{as_text(item).text}".lstrip("\n")

@@ -45,7 +45,7 @@ class DecodeError(AgentError, ValueError):
 
 
 class ModelError(AgentError):
-    """A model call failed. `kind` decides whether it is tried again."""
+    """A model call failed. `kind` decides whether it is tried again, unless `retryable` is given."""
 
     def __init__(
         self,
@@ -55,16 +55,18 @@ class ModelError(AgentError):
         status: int | None = None,
         retry_after: float | None = None,
         context_window: int | None = None,
+        retryable: bool | None = None,
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.status = status
         self.retry_after = retry_after  # seconds
         self.context_window = context_window  # the real limit, where an overflow names it
+        self._retryable = retryable
 
     @property
     def retryable(self) -> bool:
-        return self.kind in _TRANSIENT
+        return self.kind in _TRANSIENT if self._retryable is None else self._retryable
 
 
 class ToolError(AgentError):

@@ -152,3 +152,4 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     reasoning_tokens: int = 0
     model: str = ""  # provider:name, for the price; the engine fills it in if the model does not
     cost: float | None = None  # dollars, where it is already known
+    reread_tokens: int = 0  # those of `input_tokens` that further requests read, to continue a reply that was paused

@@ -2,16 +2,51 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from perdure.types.errors import ConfigError
 from perdure.types.messages import Usage
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
 
-_TABLE_NAMES = {"openai-chat": "openai", "gemini": "google"}
+_TABLE_NAMES = {
+    "openai-chat": "openai",
+    "azure-responses": "azure",
+    "gemini": "google",
+    "vertex": "google",
+    "bedrock": "aws",
+    "bedrock-chat": "aws",
+}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Price:
+    """Dollars for a million tokens. Cached tokens cost the same as other input, unless they are given a price."""
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("input", "output", "cache_read", "cache_write"):
+            rate = getattr(self, name)
+            if not ((rate is None and "cache" in name) or (isinstance(rate, int | float) and 0 <= rate < math.inf)):
+                raise ConfigError(f"Price.{name} must be a number of dollars from 0 up, not {rate!r}")
+
+
+def charge(price: Price, usage: Usage) -> float:
+    read, written = _cached(usage)
+    dollars = (usage.input_tokens - read - written) * price.input + usage.output_tokens * price.output
+    dollars += read * (price.input if price.cache_read is None else price.cache_read)
+    dollars += written * (price.input if price.cache_write is None else price.cache_write)
+    return dollars / 1e6
 
 
 def cost_of(usages: Iterable[Usage]) -> float | None:
@@ -28,7 +63,14 @@ def cost_of(usages: Iterable[Usage]) -> float | None:
 def window_of(model_id: str) -> int | None:
     """The context window, in tokens, of "provider:name"."""
     row = _look_up(model_id)
+    if not row and (own := re.match(r"bedrock.*\b(anthropic|openai)\.(.*)|vertex:(claude.*)", model_id)):
+        row = _look_up(f"{own[1] or 'anthropic'}:{own[2] or own[3]}")  # a cloud changes the price, but not the window
     return row[1].context_window if row else None
+
+
+def _cached(usage: Usage) -> tuple[int, int]:
+    read = min(usage.cache_read_tokens, usage.input_tokens)
+    return read, min(usage.cache_write_tokens, usage.input_tokens - read)
 
 
 @lru_cache(maxsize=4096)
@@ -37,12 +79,12 @@ def _price(usage: Usage) -> float | None:
         return None  # no request is free of tokens, so these went unreported
     import genai_prices
 
-    read = min(usage.cache_read_tokens, usage.input_tokens)
+    read, written = _cached(usage)
     counts = genai_prices.Usage(
         input_tokens=usage.input_tokens,
         output_tokens=usage.output_tokens,
         cache_read_tokens=read,
-        cache_write_tokens=min(usage.cache_write_tokens, usage.input_tokens - read),
+        cache_write_tokens=written,
     )
     provider, model = row
     try:

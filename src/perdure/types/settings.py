@@ -10,7 +10,7 @@ from perdure.types.errors import ConfigError
 if TYPE_CHECKING:
     from perdure.ports.model import Model
 
-ThinkingLevel = Literal["off", "minimal", "low", "medium", "high"]
+ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def require_kind(name: str, value: object, kind: type) -> None:

@@ -14,6 +14,7 @@ from perdure.types.messages import OpaquePart, Part, ReasoningPart, StopReason, 
 from perdure.types.text import clean_json
 
 _CUT_SHORT = ("max_tokens", "model_context_window_exceeded", "pause_turn")
+_OWN_CALLS = ("server_tool_use", "mcp_tool_use")
 _CALL_FIELDS = ("type", "id", "name", "input")
 
 
@@ -62,6 +63,9 @@ class AnthropicReader(Reader):
             self._extend(event.index, event.delta)
         elif kind == "content_block_start" and event.content_block:
             self._start(event.index, event.content_block)
+            self.is_working_unseen = event.content_block.get("type") not in ("text", "tool_use")
+        elif kind == "content_block_stop":  # after which a tool that the server runs has yet to give its result
+            self.is_working_unseen = bool(self._blocks) and self._blocks[-1].fields.get("type") in _OWN_CALLS
         elif kind == "error" or event.error:
             raise classify(event.error or event.message)
         elif kind == "message_start" and event.message:
@@ -123,6 +127,11 @@ class AnthropicReader(Reader):
             raise refusal(str(explanation or "the model declined"))
         if reason == "schema_enforcement_failed":
             raise ModelError("the model did not keep to the schema", "protocol")
+        self.filled_window = reason == "model_context_window_exceeded"
+        if reason == "pause_turn":
+            self.paused_at = ""
+            if any(block.fields.get("type") == "tool_use" for block in self._blocks):
+                reason = "tool_use"  # they are whole, and the model goes on after their results
         self.finish(StopReason.LENGTH if reason in _CUT_SHORT else StopReason.STOP)
 
     def parts(self) -> list[Part]:

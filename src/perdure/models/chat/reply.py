@@ -13,7 +13,8 @@ from perdure.types.errors import ModelError
 from perdure.types.messages import OpaquePart, Part, ReasoningPart, StopReason, TextPart, Usage
 from perdure.types.text import clean_json
 
-_CUT_SHORT = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
+_WINDOW_FULL = ("model_length", "model_context_window_exceeded")
+_CUT_SHORT = ("length", "max_tokens", *_WINDOW_FULL)
 _FILTERED = ("content_filter", "refusal", "safety", "sensitive")
 _NOT_YET = (None, "", "null")
 _FAILED = ("error", "abort", "network_error", "insufficient_system_resource")
@@ -230,6 +231,7 @@ class ChatReader(Reader):
             raise ModelError(f"the server gave up on the reply ({reason})", "server")
         if reason in _FILTERED:
             raise refusal("".join(self._refusal) or f"a content filter stopped it ({reason})")
+        self.filled_window |= reason in _WINDOW_FULL
         self._promised_calls = reason == "tool_calls"
         self.finish(StopReason.LENGTH if reason in _CUT_SHORT else StopReason.STOP)
 

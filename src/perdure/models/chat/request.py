@@ -4,17 +4,19 @@ import re
 from typing import Unpack
 
 from perdure.models.chat.reply import ChatReader
+from perdure.models.concessions import Refused
 from perdure.models.hosted import HostedModel
 from perdure.models.media import base64_of, type_of, url_of
 from perdure.models.options import Options
-from perdure.models.presets import PRESETS, ChatService
+from perdure.models.presets import CHAT_MEDIA, PRESETS, ChatService
 from perdure.models.reader import Json
 from perdure.models.schemas import OPENAI_SCHEMA_MODELS, openai_format
-from perdure.models.thinking import openai_effort
+from perdure.models.thinking import Thinking, nearest, openai_thinking
+from perdure.models.thoughts import CLOSINGS
 from perdure.models.writer import Result, Writer, arguments_of, declare, present, shown_after, spell_choice
 from perdure.ports.model import ModelRequest
-from perdure.types.errors import ConfigError
 from perdure.types.messages import MediaPart, OpaquePart, Part, ReasoningPart, TextPart, ToolCallPart
+from perdure.types.settings import ThinkingLevel
 from perdure.types.text import clean
 
 
@@ -22,20 +24,18 @@ class OpenAIChat(HostedModel):
     """A model on OpenAI's Chat Completions API, or on any server like it. `preset` names one that perdure knows."""
 
     service: ChatService
+    presets = PRESETS
+    protocol_media = CHAT_MEDIA
     native_output_models = OPENAI_SCHEMA_MODELS
 
     def __init__(self, name: str, *, preset: str = "openai-chat", **options: Unpack[Options]) -> None:
-        if preset not in PRESETS:
-            raise ConfigError(f"there is no preset {preset!r}; choose from {', '.join(PRESETS)}")
-        self.provider = preset
-        self.service = PRESETS[preset]
-        super().__init__(name, **options)
+        super().__init__(name, preset=preset, **options)
 
     def route(self) -> tuple[str, dict[str, str]]:
         return "/chat/completions", {}
 
-    def writer(self, request: ModelRequest, distrust: frozenset[str]) -> "ChatWriter":
-        return ChatWriter(self, request, distrust)
+    def writer(self, request: ModelRequest, refused: Refused) -> "ChatWriter":
+        return ChatWriter(self, request, refused)
 
     def takes(self, media: MediaPart, from_tool: bool = False) -> bool:
         # Few models hear, and the rest refuse the whole request: too much to risk for what the user did not send.
@@ -44,8 +44,8 @@ class OpenAIChat(HostedModel):
 
 
 class ChatWriter(Writer[OpenAIChat]):
-    def __init__(self, model: OpenAIChat, request: ModelRequest, distrust: frozenset[str]) -> None:
-        super().__init__(model, request, distrust if model.service.heeds_tool_choice else distrust | {"tool_choice"})
+    def __init__(self, model: OpenAIChat, request: ModelRequest, refused: Refused) -> None:
+        super().__init__(model, request, refused if model.service.heeds_tool_choice else refused | {"tool_choice"})
         self.call_id = re.compile(model.service.call_id)
         self._after_tool = False
         if self.instructions:
@@ -53,15 +53,21 @@ class ChatWriter(Writer[OpenAIChat]):
 
     def settings(self, request: ModelRequest) -> Json:
         model, service = self.model, self.model.service
-        fields = present(model=model.name, stream=True, temperature=model.temperature, top_p=model.top_p)
+        fields = {"model": model.name, "stream": True, **self.sampling()}
         if model.stop:
             fields["stop"] = model.stop
-        if service.asks_for_usage and "usage" not in self.distrust:
+        if service.asks_for_usage and "usage" not in self.refused:
             fields["stream_options"] = {"include_usage": True}
         if limit := request.max_output_tokens or model.max_output_tokens:
-            fields["max_completion_tokens" if re.match(service.new_limit_models, model.name) else "max_tokens"] = limit
-        if level := request.thinking_level:
-            fields |= service.thinking.get(level) or present(reasoning_effort=openai_effort(model.name, level))
+            is_new = bool(re.match(service.new_limit_models, model.name)) != (
+                "the output limit's usual name" in self.refused
+            )
+            fields["max_completion_tokens" if is_new else "max_tokens"] = limit
+        if "reasoning with tools" in self.refused:
+            fields["reasoning_effort"] = "none"
+        elif thinking := self.choose_thinking(self._ways_to_think(request.thinking_level)):
+            own = service.thinking.get("off" if thinking.effort == "none" else thinking.effort)
+            fields |= own or {"reasoning_effort": thinking.effort}
         if model.cache and model.name.startswith(service.cached_on_request):
             fields["cache_control"] = {"type": "ephemeral"}
         if request.output_schema:
@@ -75,6 +81,11 @@ class ChatWriter(Writer[OpenAIChat]):
             named=lambda name: {"type": "function", "function": {"name": name}},
         )
         return fields | present(tool_choice=choice)
+
+    def _ways_to_think(self, level: ThinkingLevel | None) -> list[Thinking]:
+        if level and level in self.model.service.thinking:  # the service has the say, whatever the model's name
+            return [Thinking("reasoning effort", effort) for effort in nearest("none" if level == "off" else level)]
+        return openai_thinking(self.model.family, level)
 
     def user(self, parts: list[TextPart | MediaPart]) -> list[Json]:
         bridge = self._after_tool and not self.model.service.user_may_follow_tool
@@ -98,6 +109,9 @@ class ChatWriter(Writer[OpenAIChat]):
             elif type(part) is ReasoningPart and part.native:
                 if details := part.native.get("details"):
                     message["reasoning_details"] = details
+                elif tag := part.native.get("tag"):
+                    if ToolCallPart in map(type, parts):  # a tool loop needs it, and gets it as it came
+                        text += f"{tag}{part.text}{CLOSINGS[tag]}"
                 elif part.native.get("field") == "content":
                     blocks.append({"type": "thinking", "thinking": [{"type": "text", "text": part.text}]})
                 elif self.tool_names:  # only a tool loop needs it, and some servers refuse it anywhere else

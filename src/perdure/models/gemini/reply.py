@@ -13,7 +13,7 @@ from perdure.types.errors import ModelError, ModelErrorKind
 from perdure.types.messages import OpaquePart, Part, ReasoningPart, StopReason, TextPart, Usage
 from perdure.types.text import clean_json
 
-_STOPS = {"STOP": StopReason.STOP, "MAX_TOKENS": StopReason.LENGTH}
+_STOPS = {"STOP": StopReason.STOP, "MAX_TOKENS": StopReason.LENGTH, "CONTINUATION": StopReason.LENGTH}
 # Every reason that is in neither table is one filter or another.
 _FAILURES: dict[str, ModelErrorKind] = {
     "MALFORMED_FUNCTION_CALL": "protocol",
@@ -33,6 +33,7 @@ class Candidate(Struct, rename="camel", gc=False):
     content: Content | None = None
     finish_reason: str | None = None
     finish_message: str | None = None
+    continuation_token: str | None = None
 
 
 class Chunk(Struct, rename="camel", gc=False):
@@ -57,6 +58,7 @@ class GeminiReader(Reader):
         super().__init__(origin, tool_names)
         self._parts: list[Passage | Part] = []
         self._usage: Json = {}
+        self._token: str | None = None
 
     def read(self, chunk: Chunk) -> None:
         if chunk.error:
@@ -71,6 +73,7 @@ class GeminiReader(Reader):
             candidate = chunk.candidates[0]
             for part in (candidate.content and candidate.content.parts) or ():
                 self._read_part(part)
+            self._token = candidate.continuation_token or self._token
             if (reason := candidate.finish_reason) and reason != "FINISH_REASON_UNSPECIFIED":
                 self._finish(reason, candidate.finish_message)
 
@@ -102,6 +105,7 @@ class GeminiReader(Reader):
             raise ModelError(f"the model failed to reply ({reason}). {message or ''}".strip(), _FAILURES[reason])
         if reason not in _STOPS:
             raise refusal(f"{message or 'a content filter stopped it'} ({reason})")
+        self.paused_at = self._token if reason == "CONTINUATION" else None
         self.finish(_STOPS[reason])
 
     def parts(self) -> list[Part]:

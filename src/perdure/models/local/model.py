@@ -10,9 +10,10 @@ from functools import partial
 from perdure.models.local.folder import configured_window
 from perdure.models.local.job import Job, stream_job
 from perdure.models.local.prompt import Prompt, build_prompt, refuse_media
-from perdure.models.local.reply import THINK_OPEN, ReplyParser
+from perdure.models.local.reply import ReplyParser
 from perdure.models.local.runner import Finish, Runner, runner_for
 from perdure.models.local.weights import QUANTISED_SHARE, Source
+from perdure.models.thoughts import THINK, Delta
 from perdure.ports.model import Model, ModelEvent, ModelReply, ModelRequest
 from perdure.types.deltas import ReasoningDelta, TextDelta
 from perdure.types.errors import ConfigError, ModelError
@@ -23,8 +24,6 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _DEFAULT_WINDOW = 8192
 _LEAST_REPLY_TOKENS = 64  # a prompt that leaves less room has overflowed
 _MOST_CHARACTERS_A_TOKEN = 32  # a prompt far beyond the window is refused without being tokenised
-
-Delta = TextDelta | ReasoningDelta
 
 
 class Local(Model):
@@ -123,7 +122,7 @@ class Local(Model):
     ) -> Generator[Delta, None, tuple[list[ToolCallPart], Finish]]:
         """One pass of the model. What it yields is also added to `deltas`."""
         room = self._room_after(prompt.text, runner, job)
-        parser = ReplyParser(tools=bool(request.tools), thinking=prompt.text.rstrip().endswith(THINK_OPEN))
+        parser = ReplyParser(tools=bool(request.tools), thinking=prompt.text.rstrip().endswith(THINK))
         calls: list[ToolCallPart] = []
         for item in runner.generate(
             job,

@@ -3,11 +3,11 @@
 import json
 import re
 
-from perdure.types.deltas import ReasoningDelta, TextDelta
+from perdure.models.thoughts import Delta, ThoughtSplitter
+from perdure.types.deltas import TextDelta
 from perdure.types.messages import ToolCallPart
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 _NAME = re.compile(r'"name"\s*:\s*"([^"]+)"')
 
 
@@ -16,44 +16,37 @@ class ReplyParser:
 
     def __init__(self, *, tools: bool, thinking: bool = False) -> None:
         self._tools = tools
-        self._thinking = thinking  # some templates open the reasoning block themselves
-        self._began = False  # reasoning counts only before any text
-        self._held = ""
+        self._splitter = ThoughtSplitter(is_open=thinking)  # some templates open the reasoning block themselves
+        self._began = False
+        self._held = ""  # what may be the start of a call's tag
         self._calls: list[str] | None = None  # everything from the first call onwards
 
-    def feed(self, piece: str) -> list[TextDelta | ReasoningDelta]:
+    def feed(self, piece: str) -> list[Delta]:
+        return self._without_calls(self._splitter.feed(piece))
+
+    def finish(self) -> list[Delta]:
+        deltas = self._without_calls(self._splitter.finish())
+        held, self._held = self._held, ""
+        return [*deltas, TextDelta(held)] if held else deltas
+
+    def _without_calls(self, deltas: list[Delta]) -> list[Delta]:
+        shown = (TextDelta(self._before_calls(one.text)) if isinstance(one, TextDelta) else one for one in deltas)
+        return [delta for delta in shown if delta.text]
+
+    def _before_calls(self, piece: str) -> str:
         if self._calls is not None:
             self._calls.append(piece)
-            return []
-        text, self._held = self._held + piece, ""
-        if self._thinking:
-            reasoning, closed, rest = self._until(THINK_CLOSE, text)
-            self._thinking = not closed
-            return [*([ReasoningDelta(reasoning)] if reasoning else []), *(self.feed(rest) if closed else [])]
-        if not self._began:
-            text = text.lstrip()
-            if text.startswith(THINK_OPEN):
-                self._thinking = True
-                return self.feed(text.removeprefix(THINK_OPEN))
-            if THINK_OPEN.startswith(text):
-                self._held = text
-                return []
-            self._began = True
-        if self._tools:
-            text, opened, rest = self._until(CALL_OPEN, text)
-            if opened:
-                self._calls = [rest]
-        return [TextDelta(text)] if text else []
-
-    def _until(self, tag: str, text: str) -> tuple[str, str, str]:
-        """Like `partition`, but holds back an ending that may be the start of the tag."""
-        if tag not in text and (start := text.rfind("<")) >= 0 and tag.startswith(text[start:]):
+            return ""
+        text, self._held = self._held + (piece if self._began else piece.lstrip()), ""
+        self._began = self._began or bool(text)
+        if not self._tools:
+            return text
+        text, opened, rest = text.partition(CALL_OPEN)
+        if opened:
+            self._calls = [rest]
+        elif (start := text.rfind("<")) >= 0 and CALL_OPEN.startswith(text[start:]):
             text, self._held = text[:start], text[start:]
-        return text.partition(tag)
-
-    def finish(self) -> list[TextDelta | ReasoningDelta]:
-        held, self._held = self._held, ""
-        return [ReasoningDelta(held) if self._thinking else TextDelta(held)] if held else []
+        return text
 
     def calls(self) -> list[ToolCallPart]:
         """The calls in the reply. One that cannot be read is kept as it was written, so that the model is told."""

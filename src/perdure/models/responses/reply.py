@@ -65,10 +65,12 @@ class ResponsesReader(Reader):
                 item.pieces = [arguments_text(event.arguments)]
         elif kind == "response.output_item.added" and event.item:
             self._start(event.output_index, event.item)
+            self.is_working_unseen = event.item.get("type") not in ("message", "function_call")
         elif kind == "response.output_item.done" and event.item:
             item = self._find(event.output_index, _id_of(event.item), event.item.get("type"))
             item = item if item and not item.done else self._start(event.output_index, event.item)
             item.fields, item.done = event.item, True
+            self.is_working_unseen = False
             self.progress += 1
         elif kind in _ENDINGS:
             self._end({"status": kind.removeprefix("response.")} | (event.response or {}))

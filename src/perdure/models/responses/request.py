@@ -1,69 +1,90 @@
 """The model, and its requests."""
 
 import re
+from dataclasses import replace
 from typing import Unpack
 
+from perdure.models.concessions import Refused
 from perdure.models.hosted import HostedModel
 from perdure.models.media import IMAGES, PDF, type_of, url_of
 from perdure.models.options import Options
-from perdure.models.presets import Service
+from perdure.models.presets import OPENAI_ACCOUNT, PRESETS, Service
 from perdure.models.reader import Json
 from perdure.models.responses.reply import ResponsesReader
 from perdure.models.schemas import OPENAI_SCHEMA_MODELS, openai_format
-from perdure.models.thinking import OPENAI_UNTHINKING, openai_effort
+from perdure.models.thinking import OPENAI_UNTHINKING, openai_thinking
 from perdure.models.writer import Result, Writer, arguments_of, declare, present, spell_choice
 from perdure.ports.model import ModelRequest
 from perdure.types.errors import ConfigError
 from perdure.types.messages import MediaPart, OpaquePart, Part, ReasoningPart, TextPart, ToolCallPart
+from perdure.types.text import clean
 
 _LEAST_OUTPUT_LIMIT = 16
+_INSTRUCTIONS_IN_INPUT = (
+    r"gpt-(6\.([2-9]|\d\d)|[7-9]|\d\d\b(?!-turbo))"  # these read the field last, past the cached prefix
+)
+_MEDIA = (*IMAGES, PDF)
+_PRESETS = {
+    "openai": Service(
+        "https://api.openai.com/v1",
+        ("OPENAI_BASE_URL",),
+        ("OPENAI_API_KEY",),
+        media=_MEDIA,
+        media_urls=_MEDIA,
+        header_variables=OPENAI_ACCOUNT,
+    ),
+    "azure": replace(PRESETS["azure"], provider="azure-responses", media=_MEDIA, media_urls=_MEDIA),
+    "bedrock": replace(PRESETS["bedrock-chat"], default_path="/openai/v1", media=_MEDIA),
+}
 
 
 class OpenAIResponses(HostedModel):
     """A model on OpenAI's Responses API, or on any server like it."""
 
     provider = "openai"
-    service = Service(
-        "https://api.openai.com/v1",
-        ("OPENAI_BASE_URL",),
-        ("OPENAI_API_KEY",),
-        media=(*IMAGES, PDF),
-        media_urls=(*IMAGES, PDF),
-    )
+    presets = _PRESETS
+    protocol_media = _MEDIA
     native_output_models = OPENAI_SCHEMA_MODELS
 
-    def __init__(self, name: str, **options: Unpack[Options]) -> None:
+    def __init__(self, name: str, *, preset: str = "openai", **options: Unpack[Options]) -> None:
         if options.get("stop"):
             raise ConfigError("the Responses API has no stop sequences; use OpenAIChat")
-        super().__init__(name, **options)
+        super().__init__(name, preset=preset, **options)
 
     def route(self) -> tuple[str, dict[str, str]]:
         return "/responses", {}
 
-    def writer(self, request: ModelRequest, distrust: frozenset[str]) -> "ResponsesWriter":
-        return ResponsesWriter(self, request, distrust)
+    def writer(self, request: ModelRequest, refused: Refused) -> "ResponsesWriter":
+        return ResponsesWriter(self, request, refused)
 
 
 class ResponsesWriter(Writer[OpenAIResponses]):
     history_field = "input"
     call_id = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
+    def __init__(self, model: OpenAIResponses, request: ModelRequest, refused: Refused) -> None:
+        self._instructs_in_input = bool(re.match(_INSTRUCTIONS_IN_INPUT, model.family))
+        super().__init__(model, request, refused)
+        if self._instructs_in_input and self.instructions:
+            self.add([{"role": "developer", "content": clean(self.instructions)}])
+
     def settings(self, request: ModelRequest) -> Json:
         model = self.model
-        effort = openai_effort(model.name, request.thinking_level)
+        thinking = self.choose_thinking(openai_thinking(model.family, request.thinking_level))
+        summary = None if request.thinking_level == "off" or "reasoning summaries" in self.refused else "auto"
+        never_thinks = re.match(OPENAI_UNTHINKING, model.family) or "encrypted reasoning" in self.refused
         limit = request.max_output_tokens or model.max_output_tokens
         schema = request.output_schema
         return present(
             model=model.name,
             stream=True,
             store=False,  # the journal is the memory, so reasoning has to come back to us, encrypted
-            include=None if re.match(OPENAI_UNTHINKING, model.name) else ["reasoning.encrypted_content"],
+            include=None if never_thinks else ["reasoning.encrypted_content"],
             max_output_tokens=limit and max(limit, _LEAST_OUTPUT_LIMIT),
-            temperature=model.temperature,
-            top_p=model.top_p,
-            reasoning=effort and present(effort=effort, summary=None if request.thinking_level == "off" else "auto"),
+            **self.sampling(),
+            reasoning=thinking and present(effort=thinking.effort, summary=summary),
             text=schema and {"format": {"type": "json_schema", **openai_format(schema)}},
-            instructions=request.instructions,
+            instructions=None if self._instructs_in_input else request.instructions,
             # Strict is the default, and would make every optional argument required.
             tools=[{"type": "function", **declare(tool), "strict": False} for tool in request.tools],
             tool_choice=spell_choice(
