@@ -245,5 +245,5 @@ async def test_a_scheduler_hears_of_due_work(store):
 
 
 async def test_a_scheduler_hears_of_due_work_from_elsewhere(store_url, opened, monkeypatch):
-    monkeypatch.setattr("perdure.stores.postgres.radio.POLL_SECONDS", 600)
+    monkeypatch.setattr("perdure.stores.postgres.notifier.POLL_SECONDS", 600)
     await check_due_work_is_heard(opened(store_url), opened(store_url))

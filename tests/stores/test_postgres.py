@@ -9,7 +9,7 @@ import pytest
 
 from perdure.ports.store import Query
 from perdure.stores import open_store
-from perdure.stores.postgres import radio, reads
+from perdure.stores.postgres import notifier, reads
 from perdure.types.errors import ConfigError, LeaseLostError, StoreError
 from tests.stores.helpers import commit, eventually, leased, new, notes, prompt, sql, steer
 from tests.support import postgres
@@ -158,7 +158,7 @@ async def test_a_restart_longer_than_a_lease_costs_only_time(opened):
 
 
 async def test_word_travels_without_the_poll(postgres_url, opened, monkeypatch):
-    monkeypatch.setattr(radio, "POLL_SECONDS", 3600)
+    monkeypatch.setattr(notifier, "POLL_SECONDS", 3600)
     sender, receiver, heard, text = opened(postgres_url), opened(postgres_url), [], []
     lease = await leased(sender)
     receiver.listen("s", text.append)
@@ -172,7 +172,7 @@ async def test_word_travels_without_the_poll(postgres_url, opened, monkeypatch):
 
 
 async def test_the_poll_finds_what_no_word_was_sent_of(postgres_url, opened, monkeypatch):
-    monkeypatch.setattr(radio, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(notifier, "POLL_SECONDS", 0.05)
     store, heard = opened(postgres_url), []
     await store.create([new("s")])
     store.watch("s", heard.append)

@@ -2,12 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple, TypeVar
 
 from perdure.journal.entries import Entry, RunEnded
 from perdure.ports.store import Lease, Reservation
 
+K = TypeVar("K")
+T = TypeVar("T")
 CRASHED = ""  # the epoch of a lease whose holder is gone and never let go
 
 
@@ -34,44 +37,70 @@ class Holds:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._live: dict[Hold, asyncio.AbstractEventLoop] = {}
-        self._reservations: dict[tuple[str, str], set[Hold]] = {}  # by session and run
+        self._by_loop: dict[asyncio.AbstractEventLoop, set[Hold]] = {}
+        self._by_run: dict[tuple[str, str], set[Hold]] = {}  # the reservations
+        self._letting_go: set[Hold] = set()  # whose write is under way
         self._ended: dict[Hold, bool] = {}  # whether it was let go, and did not die with its loop
 
     def __bool__(self) -> bool:
-        return bool(self._live or self._ended)
+        return bool(self._live or self._letting_go or self._ended)
 
     def __contains__(self, hold: Hold) -> bool:
         return hold in self._live or hold in self._ended
-
-    def add(self, hold: Hold, loop: asyncio.AbstractEventLoop) -> None:
-        with self._lock:
-            self._live[hold] = loop
-            self._ended.pop(hold, None)
-            if hold.kind == "reservation":
-                self._reservations.setdefault((hold.session_id, hold.run_id), set()).add(hold)
-
-    async def reserve(self, reservation: Reservation, write: Callable[[], Awaitable[bool]]) -> bool:
-        """It is held from before the write, so that it can be released even if the write gets no answer."""
-        was_live = self.is_live(hold := hold_of(reservation))
-        self.add(hold, asyncio.get_running_loop())
-        if not (is_written := await write()) and not was_live:
-            with self._lock:
-                self._remove(hold)
-        return is_written
 
     def is_live(self, hold: Hold) -> bool:
         return (loop := self._live.get(hold)) is not None and not loop.is_closed()
 
     def was_let_go(self, hold: Hold) -> bool:
-        return self._ended.get(hold, False)
+        with self._lock:
+            return hold in self._letting_go or self._ended.get(hold, False)
 
-    def let_go(self, hold: Hold) -> None:
+    def add(self, hold: Hold, loop: asyncio.AbstractEventLoop) -> None:
+        with self._lock:
+            self._remove(hold)
+            self._live[hold] = loop
+            self._by_loop.setdefault(loop, set()).add(hold)
+            if hold.kind == "reservation":
+                self._by_run.setdefault((hold.session_id, hold.run_id), set()).add(hold)
+
+    async def take(self, hold: Hold, write: Callable[[], Awaitable[T]]) -> T:
+        """`write` answers whether it was given. It counts as held meanwhile, so it can be ended with no answer."""
+        was_live = self.is_live(hold)
+        self.add(hold, asyncio.get_running_loop())
+        if not (answer := await write()) and not was_live:
+            with self._lock:
+                self._remove(hold)
+        return answer
+
+    @contextmanager
+    def letting_go(self, hold: Hold) -> Iterator[None]:
+        """It ends here and now. If the block, which tells the database, fails, it is left to `ended`."""
+        with self._lock:
+            self._remove(hold)
+            self._letting_go.add(hold)
+        try:
+            yield
+        except BaseException:
+            self.give_up(hold)
+            raise
+        finally:
+            self._letting_go.discard(hold)
+
+    def give_up(self, hold: Hold) -> None:
+        """End it, and leave it to `ended`."""
         with self._lock:
             self._remove(hold)
             self._ended[hold] = True
 
+    def ended(self) -> dict[Hold, bool]:
+        """Those that the database may still show, each with whether it was let go. Tell it, then `forget` them."""
+        with self._lock:
+            for hold in [hold for loop, holds in self._by_loop.items() if loop.is_closed() for hold in holds]:
+                self._remove(hold)
+                self._ended[hold] = False
+            return dict(self._ended)
+
     def forget(self, hold: Hold) -> None:
-        """The database no longer shows this ended hold."""
         with self._lock:
             self._ended.pop(hold, None)
 
@@ -79,21 +108,18 @@ class Holds:
         """The database has dropped them, so releasing them needs no write."""
         for run_id in run_ids:
             with self._lock:
-                for hold in list(self._reservations.get((session_id, run_id), ())):
+                for hold in list(self._by_run.get((session_id, run_id), ())):
                     self._remove(hold)
-
-    def ended(self) -> dict[Hold, bool]:
-        """Those that the database may still show, each with whether it was let go."""
-        with self._lock:
-            if closed := {loop for loop in set(self._live.values()) if loop.is_closed()}:
-                for hold in [hold for hold, loop in self._live.items() if loop in closed]:
-                    self._remove(hold)
-                    self._ended[hold] = False
-            return dict(self._ended)
 
     def _remove(self, hold: Hold) -> None:
-        self._live.pop(hold, None)
-        if others := self._reservations.get(run := (hold.session_id, hold.run_id)):
-            others.discard(hold)
-            if not others:
-                del self._reservations[run]
+        self._ended.pop(hold, None)
+        if (loop := self._live.pop(hold, None)) is not None:
+            _discard(self._by_loop, loop, hold)
+            _discard(self._by_run, (hold.session_id, hold.run_id), hold)
+
+
+def _discard(groups: dict[K, set[Hold]], key: K, hold: Hold) -> None:
+    if group := groups.get(key):
+        group.discard(hold)
+        if not group:
+            del groups[key]

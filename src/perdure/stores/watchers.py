@@ -44,12 +44,15 @@ class Watchers(Generic[T]):
         with self._lock:
             return list(self._by_session)
 
-    def drop_closed_loops(self) -> None:
-        """Nobody will stop the watches of a loop that has closed."""
+    def drop_closed_loops(self) -> list[str]:
+        """Nobody will stop the watches of a loop that has closed. Returns the sessions that had any."""
+        changed = []
         with self._lock:
             for session_id, watchers in list(self._by_session.items()):
                 if any(loop.is_closed() for loop in watchers.values()):
                     self._keep(session_id, {key: loop for key, loop in watchers.items() if not loop.is_closed()})
+                    changed.append(session_id)
+        return changed
 
     def _keep(self, session_id: str, watchers: dict[Callable[[T], None], asyncio.AbstractEventLoop]) -> None:
         if watchers:
@@ -57,24 +60,24 @@ class Watchers(Generic[T]):
         else:
             self._by_session.pop(session_id, None)
 
-    def notify(self, session_id: str, word: T) -> None:
+    def notify(self, session_id: str, news: T) -> None:
         """Safe from any thread."""
         for notify, loop in self._by_session.get(session_id, {}).items():
             if loop is _running_loop():
-                notify(word)
+                notify(news)
             else:
                 with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(self._deliver, session_id, notify, word)
+                    loop.call_soon_threadsafe(self._deliver, session_id, notify, news)
 
-    def _deliver(self, session_id: str, notify: Callable[[T], None], word: T) -> None:
+    def _deliver(self, session_id: str, notify: Callable[[T], None], news: T) -> None:
         with self._lock:
             is_watching = notify in self._by_session.get(session_id, ())
         if is_watching:
-            notify(word)
+            notify(news)
 
 
 class Versions:
-    """Turns readings of each session's head and inbox version into word of what has changed."""
+    """Turns readings of each session's head and inbox version into notice of what has changed."""
 
     def __init__(self, watchers: Watchers[Change]) -> None:
         self._watchers = watchers

@@ -19,12 +19,6 @@ RETRY_SECONDS = 0.2
 _OUTAGE_GAP = 5  # seconds without a request, after which a failure starts a new outage
 
 _logger = logging.getLogger("perdure")
-# What the guarantees rest on, whatever the server's own defaults are.
-_SETTINGS = b"""
-SET default_transaction_isolation = 'read committed';
-SET idle_in_transaction_session_timeout = '30s';
-SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
-"""
 _PASSING = ("08", "40", "57P")  # SQLSTATEs: connection lost, deadlock, server stopping or starting
 _REMEDIES = {
     "53100": "Free some space on the server, then resume",
@@ -38,8 +32,17 @@ async def rows(db: Connection, sql: str, values: Sequence[Any] = ()) -> list[Any
     return await cursor.fetchall() if cursor.rownumber is not None else []
 
 
+async def is_pooled(db: Connection) -> bool:
+    """Whether a pooler such as PgBouncer stands in between. One gives out process ids of its own making."""
+    cursor = await db.execute("SELECT pg_backend_pid()", prepare=False)
+    return await cursor.fetchone() != (db.info.backend_pid,)
+
+
 async def _configure(db: Connection) -> None:
-    await db.execute(_SETTINGS)
+    if await is_pooled(db):  # each statement may go to another server connection, so none may leave anything there
+        db.prepare_threshold = None
+    else:
+        await db.execute("SET default_transaction_isolation = 'read committed'")
 
 
 class Database:

@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-import msgspec
-
 from perdure.journal import codec
 from perdure.journal.entries import Entry, InboxItem
 from perdure.ports.store import Query, SessionInfo, Tail, lost_entries, no_such_session
+from perdure.stores.columns import DUE, INFO, read_due, read_info
 from perdure.stores.labels import labels
 from perdure.stores.postgres.database import Connection, rows
 
-_INFO = "id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms"
 _UNFINISHED = """n IN (
     SELECT n FROM perdure.sessions WHERE status = 'running' AND parent IS NULL
     UNION SELECT session FROM perdure.inbox WHERE type != 'steered'
@@ -22,6 +20,9 @@ _UNFINISHED_CHILD = (
 )
 _BODIES = "ARRAY(SELECT body FROM perdure.entries WHERE session = s.n AND {} ORDER BY seq)"
 _INBOX = "ARRAY(SELECT ARRAY[key, body] FROM perdure.inbox WHERE session = s.n ORDER BY n)"
+_RESERVED = (
+    "ARRAY(SELECT ARRAY[run_id, token] FROM perdure.reservations WHERE session = s.n AND perdure.is_held(owner))"
+)
 _FIND = """
 (SELECT seq FROM perdure.entries WHERE session = s.n AND key = %s),
 coalesce(
@@ -37,7 +38,7 @@ WITH due AS (
     SELECT n, next.agent FROM perdure.sessions s, LATERAL (
         SELECT coalesce(
             CASE WHEN status NOT IN ('running', 'paused') THEN
-                (SELECT agent FROM perdure.inbox WHERE session = s.n AND agent IS NOT NULL ORDER BY n LIMIT 1)
+                (SELECT due_program FROM perdure.inbox WHERE session = s.n AND type = 'run_started' ORDER BY n LIMIT 1)
             END,
             run_agent, s.agent
         ) AS agent
@@ -72,17 +73,20 @@ async def _decode(db: Connection, n: int, bodies: list[str]) -> list[Any]:
     return [codec.decode(body, media.get) for body in bodies]
 
 
-def _info(row: tuple[Any, ...]) -> SessionInfo:
-    session_id, agent, status, metadata, *rest = row
-    return SessionInfo(session_id, agent, status, msgspec.json.decode(metadata), *rest)
-
-
 async def info(db: Connection, session_id: str) -> SessionInfo | None:
-    return next(map(_info, await rows(db, f"SELECT {_INFO} FROM perdure.sessions WHERE id = %s", [session_id])), None)
+    return next(
+        map(read_info, await rows(db, f"SELECT {INFO} FROM perdure.sessions WHERE id = %s", [session_id])), None
+    )
 
 
 def listing(query: Query, before: int | None = None) -> tuple[str, list[Any]]:
-    given = [("parent = %s", query.parent), ("status = %s", query.status), ("agent = %s", query.agent)]
+    given: list[tuple[str, Any]] = [
+        ("parent = %s", query.parent),
+        ("status = %s", query.status),
+        ("agent = %s", query.agent),
+    ]
+    given += [("due_ms <= %s", query.due_by)]
+    given += [("due_program = ANY (%s::text[])", None if query.programs is None else list(query.programs))]
     given += [("n IN (SELECT session FROM perdure.labels WHERE label = %s)", one) for one in labels(query.metadata)]
     pairs = [pair for pair in (*given, ("n < %s", before)) if pair[1] is not None]
     conditions = [condition for condition, _ in pairs]
@@ -90,14 +94,14 @@ def listing(query: Query, before: int | None = None) -> tuple[str, list[Any]]:
         conditions.append("parent IS NULL")
     if query.unfinished:
         conditions.append(_UNFINISHED if query.parent is None else _UNFINISHED_CHILD)
-    sql = f"SELECT {_INFO} FROM perdure.sessions s WHERE {' AND '.join(conditions)} ORDER BY n DESC LIMIT %s"
+    sql = f"SELECT {INFO} FROM perdure.sessions s WHERE {' AND '.join(conditions)} ORDER BY n DESC LIMIT %s"
     return sql, [*(value for _, value in pairs), query.limit]
 
 
 async def sessions(db: Connection, query: Query) -> list[SessionInfo]:
     sql, values = listing(query, None if query.after is None else (await _row(db, query.after, "n"))[0])
     cursor = await db.execute(sql.encode(), values, prepare=False)  # the best plan depends on the values
-    return list(map(_info, await cursor.fetchall()))
+    return list(map(read_info, await cursor.fetchall()))
 
 
 async def read(db: Connection, session_id: str, seqs: Sequence[int]) -> list[Entry]:
@@ -115,12 +119,19 @@ async def read(db: Connection, session_id: str, seqs: Sequence[int]) -> list[Ent
 
 
 async def tail(db: Connection, session_id: str, after: int | None) -> Tail:
-    columns = f"n, head, inbox_version, {_BODIES.format('seq > %s::bigint')}, {_INBOX}"
-    n, head, version, bodies, inbox = await _row(db, session_id, columns, 2**31 if after is None else after)
+    columns = f"n, head, inbox_version, {_BODIES.format('seq > %s::bigint')}, {_INBOX}, {_RESERVED}, {DUE}"
+    row = await _row(db, session_id, columns, 2**31 if after is None else after)
+    n, head, version, bodies, inbox, reserved, *due = row
     if after is not None and len(bodies) < head - after:
         raise lost_entries(session_id)
     items = await _decode(db, n, [*bodies, *(body for _, body in inbox)])
-    return Tail(items[: len(bodies)], dict(zip((key for key, _ in inbox), items[len(bodies) :], strict=True)), version)
+    waiting = dict(zip((key for key, _ in inbox), items[len(bodies) :], strict=True))
+    return Tail(items[: len(bodies)], waiting, version, read_due(due), dict(reserved))
+
+
+async def offered(db: Connection) -> set[str]:
+    sql = "SELECT unnest(programs) FROM perdure.offers JOIN perdure.live_owners ON name = owner"
+    return {name for (name,) in await rows(db, sql)}
 
 
 async def snapshot(db: Connection, session_id: str) -> bytes | None:

@@ -6,16 +6,21 @@ import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from perdure.journal.entries import Entry, InboxItem
 from perdure.ports.store import (
+    DUE_WORK,
     Change,
+    Claim,
+    Claimed,
     Commit,
     Lease,
     NewSession,
     Query,
+    Reservation,
     SessionInfo,
     Store,
     Tail,
@@ -23,11 +28,13 @@ from perdure.ports.store import (
     lease_lost,
     no_such_session,
 )
+from perdure.stores.holds import Hold, ended_runs, hold_of
 from perdure.stores.postgres import reads, writes
 from perdure.stores.postgres.address import parse
 from perdure.stores.postgres.database import rows
-from perdure.stores.postgres.link import Link, is_being_cancelled
+from perdure.stores.postgres.thread import DatabaseThread, is_being_cancelled
 from perdure.stores.watchers import Watchers
+from perdure.types.errors import NotFoundError, StoreError
 
 T = TypeVar("T")
 
@@ -37,41 +44,54 @@ class PostgresStore(Store):
         self.address = parse(url)
         self._watchers: Watchers[Change] = Watchers()
         self._listeners: Watchers[str] = Watchers()
-        self._current: Link | None = None
+        self._current: DatabaseThread | None = None
         self._starting = threading.Lock()
 
     @property
-    def _link(self) -> Link:
+    def _thread(self) -> DatabaseThread:
         """Made on first use, and again after `close` or a fork."""
-        if (link := self._current) is not None and link.pid == os.getpid():
-            return link
+        if (thread := self._current) is not None and thread.pid == os.getpid():
+            return thread
         with self._starting:
-            if (link := self._current) is None or link.pid != os.getpid():
-                link = self._current = Link(self.address, self._watchers, self._listeners)
-                weakref.finalize(self, link.close)
-            return link
+            if (thread := self._current) is None or thread.pid != os.getpid():
+                thread = self._current = DatabaseThread(self.address, self._watchers, self._listeners)
+                weakref.finalize(self, thread.close)
+            return thread
 
     async def _run(self, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-        link = self._link  # the clean-up of a cancelled task must not sit out an outage
-        return await link.run(link.database.run(work, *arguments, may_wait=not is_being_cancelled()))
+        thread = self._thread  # the clean-up of a cancelled task must not sit out an outage
+        return await thread.run(thread.database.run(work, *arguments, may_wait=not is_being_cancelled()))
 
-    async def _write(self, session_id: str, call: writes.Call, change: Change | None) -> Any:
-        link = self._link
+    async def _run_on_holds(self, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        """For a question whose answer depends on which holds are live."""
+        return await self._run(self._thread.leases.after_ending_holds, work, *arguments)
+
+    async def _write(self, session_id: str, call: writes.Call, change: Change | None, hold: Hold | None = None) -> Any:
+        thread = self._thread
 
         async def write() -> Any:
-            await link.radio.flush(session_id)  # so that live events reach their listeners before what follows them
-            answer = await link.database.run(writes.one, call)
+            async with thread.leases.writing(hold) if hold else nullcontext():
+                await thread.notifier.flush(session_id)  # so that live events arrive before what follows them
+                if hold:
+                    answer = await thread.database.run(thread.leases.after_ending_holds, writes.one, call)
+                else:
+                    answer = await thread.database.run(writes.one, call)
             if change and (answer == "done" or isinstance(answer, int)):
-                link.radio.announce(session_id, change)
+                thread.notifier.announce(session_id, change)
+                if change == "inbox" and not hold:
+                    thread.notifier.announce(DUE_WORK, change)
             return answer
 
-        answer = await link.run(write())
+        answer = await thread.run(write())
         if answer == "missing":
             raise no_such_session(session_id)
         return answer
 
     async def create(self, sessions: Sequence[NewSession]) -> bool:
-        return await self._run(writes.all_or_none, [writes.create(new) for new in sessions])
+        created = await self._run(writes.all_or_none, [writes.create(new) for new in sessions])
+        if created and any(new.due for new in sessions):
+            self._thread.soon(self._thread.notifier.announce, DUE_WORK, "inbox")
+        return created
 
     async def info(self, session_id: str) -> SessionInfo | None:
         return await self._run(reads.info, session_id)
@@ -89,7 +109,7 @@ class PostgresStore(Store):
         return await self._run(reads.read, session_id, seqs)
 
     async def tail(self, session_id: str, after: int | None) -> Tail:
-        tail = await self._run(reads.tail, session_id, after)
+        tail = await self._run_on_holds(reads.tail, session_id, after)
         if tail.entries and session_id in self._listeners:  # live events come before the entries that followed them
             await self.catch_word()
         return tail
@@ -100,31 +120,64 @@ class PostgresStore(Store):
     async def find(self, session_id: str, key: str) -> tuple[int | None, InboxItem] | None:
         return await self._run(reads.find, session_id, key)
 
-    async def post(self, session_id: str, key: str, item: InboxItem) -> bool:
-        if (answer := await self._write(session_id, writes.post(session_id, key, item), "inbox")) == "full":
-            raise inbox_full(session_id, item)
-        return bool(answer == "done")
+    async def post(self, session_id: str, key: str, item: InboxItem, reservation: Reservation | None = None) -> bool:
+        leases = self._thread.leases
+
+        async def write() -> bool:
+            call = writes.post(session_id, key, item, reservation, leases.owner)
+            answer = await self._write(session_id, call, "inbox", hold_of(reservation) if reservation else None)
+            if answer == "full":
+                raise inbox_full(session_id, item)
+            return bool(answer == "done")
+
+        return await (leases.holds.take(hold_of(reservation), write) if reservation else write())
+
+    async def reserve(self, reservation: Reservation) -> bool:
+        leases = self._thread.leases
+
+        async def write() -> bool:
+            call = writes.reserve(reservation, leases.owner)
+            return bool(await self._write(reservation.session_id, call, None, hold_of(reservation)) == "done")
+
+        return await leases.holds.take(hold_of(reservation), write)
+
+    async def claim(self, claim: Claim) -> Claimed:
+        return await self._run_on_holds(writes.claim, claim)
+
+    async def postpone(self, session_id: str, until_ms: int) -> None:
+        await self._write(session_id, writes.postpone(session_id, until_ms), None)
+
+    async def offer(self, token: str, programs: Sequence[str]) -> None:
+        leases, hold = self._thread.leases, Hold("offer", token)
+        if programs:
+            leases.holds.add(hold, asyncio.get_running_loop())
+            await self._write("", writes.offer(token, programs, leases.owner), None, hold)
+        else:
+            await self._end(hold)
+
+    async def offered(self) -> set[str]:
+        return await self._run_on_holds(reads.offered)
 
     async def withdraw(self, session_id: str, key: str) -> bool:
         return bool(await self._write(session_id, writes.withdraw(session_id, key), "inbox") == "done")
 
     async def acquire(self, session_id: str) -> Lease | None:
-        link = self._link
-        acquiring = asyncio.ensure_future(link.run(link.leases.acquire(session_id)))
-
-        def give_back(done: asyncio.Future[Lease | None]) -> None:
-            if not done.cancelled() and not done.exception() and (lease := done.result()):
-                link.soon(link.leases.abandon, lease)
-
+        thread = self._thread
+        hold = thread.leases.new_lease(session_id)
         try:
-            return await asyncio.shield(acquiring)
-        except asyncio.CancelledError:  # nobody else would ever release it
-            acquiring.add_done_callback(give_back)
+            return await thread.leases.holds.take(hold, lambda: thread.run(thread.leases.acquire(hold)))
+        except (StoreError, NotFoundError, asyncio.CancelledError):  # nobody else would ever release it
+            thread.leases.holds.give_up(hold)
             raise
 
-    async def release(self, lease: Lease) -> None:
-        link = self._link
-        await link.run(link.leases.release(lease))
+    async def release(self, held: Lease | Reservation) -> None:
+        if (hold := hold_of(held)) in self._thread.leases.holds or isinstance(held, Lease):
+            await self._end(hold)
+
+    async def _end(self, hold: Hold) -> None:
+        thread = self._thread
+        with suppress(StoreError), thread.leases.holds.letting_go(hold):
+            await thread.run(thread.leases.release(hold))
 
     async def append(self, lease: Lease, commit: Commit) -> int:
         call, started = writes.append(lease, commit), time.monotonic()
@@ -134,37 +187,38 @@ class PostgresStore(Store):
             version = await self._run(writes.one, call)
         if version is None:
             raise lease_lost(lease.session_id)
+        self._thread.leases.holds.forget_reservations(lease.session_id, ended_runs(commit.entries))
         return int(version)
 
     def watch(self, session_id: str, notify: Callable[[Change], None]) -> Callable[[], None]:
-        return self._tune(session_id, self._watchers.add(session_id, notify))
+        return self._subscribe(session_id, self._watchers.add(session_id, notify))
 
     def listen(self, session_id: str, hear: Callable[[str], None]) -> Callable[[], None]:
         """Call `hear`, on this event loop, with what any process broadcasts. Returns what stops that."""
-        return self._tune(session_id, self._listeners.add(session_id, hear))
+        return self._subscribe(session_id, self._listeners.add(session_id, hear))
 
     def broadcast(self, session_id: str, text: str) -> None:
         """Send ASCII text to whoever listens now, from any thread. It is not stored, and may be lost."""
-        link = self._link
-        link.soon(link.radio.broadcast, session_id, text)
+        thread = self._thread
+        thread.soon(thread.notifier.broadcast, session_id, text)
 
     async def catch_word(self) -> None:
         """Wait until every `listen` is in effect, and has heard what was broadcast before now."""
-        link = self._link
-        await link.run(link.radio.round_trip())
+        thread = self._thread
+        await thread.run(thread.notifier.round_trip())
 
-    def _tune(self, session_id: str, remove: Callable[[], None]) -> Callable[[], None]:
+    def _subscribe(self, session_id: str, remove: Callable[[], None]) -> Callable[[], None]:
         def stop() -> None:
             remove()
-            link.soon(link.radio.tune, session_id)
+            thread.soon(thread.notifier.subscribe, session_id)
 
-        link = self._link
-        link.soon(link.radio.tune, session_id)
+        thread = self._thread
+        thread.soon(thread.notifier.subscribe, session_id)
         return stop
 
     async def identity(self) -> str:
         """What tells this store from others, at whichever address it is reached."""
-        database = self._link.database
+        database = self._thread.database
         if not database.store_id:
             await self._run(rows, "SELECT 1")
         return database.store_id
@@ -177,7 +231,7 @@ class PostgresStore(Store):
         return await self._run(reads.claim_unattended, agents, timedelta(seconds=quiet_seconds), limit)
 
     async def close(self) -> None:
-        link, self._current = self._current, None
-        if link is not None and link.pid == os.getpid():
-            link.close()
-            await asyncio.shield(asyncio.wrap_future(link.closed))
+        thread, self._current = self._current, None
+        if thread is not None and thread.pid == os.getpid():
+            thread.close()
+            await asyncio.shield(asyncio.wrap_future(thread.closed))

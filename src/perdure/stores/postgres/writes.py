@@ -1,19 +1,30 @@
-"""The calls of the functions in functions.sql. One that carries a request id takes effect once, however often sent."""
+"""The calls of the functions in functions/. One that carries a request id takes effect once, however often sent."""
 
 import os
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from psycopg import Rollback
 
 from perdure.journal import codec
-from perdure.journal.entries import Entry, InboxItem, RunStarted, key_of
-from perdure.ports.store import Commit, Lease, NewSession, room_for
+from perdure.journal.due import Due
+from perdure.journal.entries import FORMAT, Entry, InboxItem, RunStarted, key_of
+from perdure.ports.store import Claim, Claimed, Commit, Lease, NewSession, Reservation, room_for
+from perdure.stores.columns import DUE, INFO, due_columns, item_columns, read_info, skipped_labels
+from perdure.stores.holds import Hold, ended_runs
 from perdure.stores.labels import labels
 from perdure.stores.postgres.database import Connection, rows
 from perdure.types.text import now_ms
 
 T = TypeVar("T")
+
+
+class Owner(NamedTuple):
+    """A process, whose holds all last for a term after it has last been heard from."""
+
+    name: str
+    term: timedelta
 
 
 class Call(NamedTuple):
@@ -22,7 +33,7 @@ class Call(NamedTuple):
 
 
 def _call(function: str, *values: Any) -> Call:
-    return Call(f"SELECT perdure.{function}({', '.join(['%b'] * len(values))})", values)
+    return Call(f"SELECT perdure.{function}({FORMAT}{', %b' * len(values)})", values)
 
 
 def _request() -> str:
@@ -30,8 +41,9 @@ def _request() -> str:
 
 
 def _array(items: Iterable[T]) -> list[T] | None:
-    """An empty list has no type to send."""
-    return list(items) or None
+    """A list with no value in it has no type to send. `unnest` fills a missing column with nulls."""
+    values = list(items)
+    return values if any(value is not None for value in values) else None
 
 
 def _bodies(items: Iterable[Entry | InboxItem], media: dict[str, bytes]) -> list[str] | None:
@@ -43,9 +55,8 @@ def _agent_of(item: Entry | InboxItem) -> str | None:
 
 
 def _journal(entries: Sequence[Entry], media: dict[str, bytes]) -> tuple[Any, ...]:
-    keys = [key_of(entry) for entry in entries]
     run_agent = next(filter(None, map(_agent_of, reversed(entries))), None)
-    return run_agent, keys if any(keys) else None, _bodies(entries, media)
+    return run_agent, _array(map(key_of, entries)), _bodies(entries, media)
 
 
 def _files(media: dict[str, bytes]) -> tuple[Any, ...]:
@@ -54,15 +65,16 @@ def _files(media: dict[str, bytes]) -> tuple[Any, ...]:
 
 def create(new: NewSession) -> Call:
     info, items, media = new.info, new.inbox.values(), dict[str, bytes]()
-    agents = [_agent_of(item) for item in items]
+    asked = [item_columns(item) for item in items]
     return _call(
         "create_session",
         _request(),
         *(info.id, info.agent, info.status, codec.to_json(info.metadata).decode(), info.parent),
         *(min(info.total_tokens, 2**63 - 1), info.created_ms, info.updated_ms, _array(labels(info.metadata))),
+        *due_columns(new.due),
         *_journal(new.entries, media),
-        *(_array(new.inbox), _array(item.event_type for item in items), agents if any(agents) else None),
-        _bodies(items, media),
+        *(_array(new.inbox), _array(item.event_type for item in items), _bodies(items, media)),
+        *(_array(row[column] for row in asked) for column in range(3)),
         *_files(media),
     )
 
@@ -75,10 +87,11 @@ def delete(session_id: str) -> Call:
     return _call("delete_session", _request(), session_id)
 
 
-def post(session_id: str, key: str, item: InboxItem) -> Call:
+def post(session_id: str, key: str, item: InboxItem, reservation: Reservation | None, owner: Owner) -> Call:
     media: dict[str, bytes] = {}
-    row = (key, item.event_type, _agent_of(item), codec.encode(item, media).decode())
-    return _call("post", _request(), session_id, *row, room_for(item), *_files(media))
+    row = (key, item.event_type, codec.encode(item, media).decode(), *item_columns(item))
+    reserved = (reservation.run_id, reservation.token) if reservation else (None, None)
+    return _call("post", _request(), session_id, *row, room_for(item), *reserved, *owner, *_files(media))
 
 
 def withdraw(session_id: str, key: str) -> Call:
@@ -92,9 +105,44 @@ def append(lease: Lease, commit: Commit) -> Call:
         _request(),
         *(lease.session_id, lease.epoch, commit.head, _array(commit.taken)),
         *(commit.status, min(commit.total_tokens, 2**63 - 1), now_ms(), commit.snapshot),
+        *(*due_columns(commit.due), commit.inbox_version, _array(ended_runs(commit.entries))),
         *_journal(commit.entries, media),
         *_files(media),
     )
+
+
+def acquire(hold: Hold, owner: Owner) -> Call:
+    return _call("acquire", hold.session_id, hold.token, owner.term)
+
+
+def reserve(reservation: Reservation, owner: Owner) -> Call:
+    return _call("reserve", reservation.session_id, reservation.run_id, reservation.token, *owner)
+
+
+def offer(token: str, programs: Sequence[str], owner: Owner) -> Call:
+    return _call("offer", token, list(programs), *owner)
+
+
+def renew(owner: Owner) -> Call:
+    return _call("renew", *owner)
+
+
+def end(hold: Hold, was_let_go: bool) -> Call:
+    return _call("end_hold", *hold, was_let_go)
+
+
+def postpone(session_id: str, until_ms: int) -> Call:
+    return _call("postpone", session_id, until_ms)
+
+
+async def claim(db: Connection, claim: Claim) -> Claimed:
+    programs = _array(set(claim.programs))
+    sql = f"""
+    SELECT next_ms, {DUE}, {INFO} FROM perdure.next_due_ms(%b, %b) AS next_ms
+    LEFT JOIN perdure.claim({FORMAT}, %b, %b, %b, %b, %b) ON true ORDER BY due_ms, n"""
+    asked = (programs, claim.now_ms, claim.until_ms, min(claim.limit, 2**31 - 1), _array(skipped_labels(claim)))
+    found = await rows(db, sql, (programs, claim.now_ms, *asked))
+    return Claimed([(read_info(row[4:]), Due(*row[1:4])) for row in found if row[4] is not None], found[0][0])
 
 
 async def one(db: Connection, call: Call) -> Any:
@@ -105,6 +153,7 @@ async def all_or_none(db: Connection, calls: Sequence[Call]) -> bool:
     if len(calls) == 1:
         return bool(await one(db, calls[0]))
     async with db.transaction():
+        await db.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")  # so a frozen client holds no lock
         for call in calls:
             if not await one(db, call):
                 raise Rollback

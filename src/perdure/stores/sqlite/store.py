@@ -68,7 +68,7 @@ class SqliteStore(Store):
 
     async def post(self, session_id: str, key: str, item: InboxItem, reservation: Reservation | None = None) -> bool:
         posting = partial(self._submit, Access.SYNC, writes.post, session_id, key, item, reservation, self._owners)
-        if posted := await (self._owners.holds.reserve(reservation, posting) if reservation else posting()):
+        if posted := await (self._owners.holds.take(hold_of(reservation), posting) if reservation else posting()):
             self._watchers.notify(session_id, "inbox")
             if not reservation:
                 self._watchers.notify(DUE_WORK, "inbox")
@@ -82,7 +82,7 @@ class SqliteStore(Store):
 
     async def reserve(self, reservation: Reservation) -> bool:
         reserving = partial(self._submit, Access.WRITE, leases.reserve, reservation, self._owners)
-        return await self._owners.holds.reserve(reservation, reserving)
+        return await self._owners.holds.take(hold_of(reservation), reserving)
 
     async def claim(self, claim: Claim) -> Claimed:
         return await self._submit(Access.WRITE, leases.claim, claim, self._owners)
@@ -114,11 +114,9 @@ class SqliteStore(Store):
             await self._end(hold)
 
     async def _end(self, hold: Hold) -> None:
-        holds = self._owners.holds
-        holds.let_go(hold)  # so it has ended in this process even if the write fails
-        if await self._submit(Access.WRITE, leases.end, hold, True):
-            self._watchers.notify(DUE_WORK, "inbox")
-        holds.forget(hold)
+        with self._owners.holds.letting_go(hold):
+            if await self._submit(Access.WRITE, leases.end, hold, True):
+                self._watchers.notify(DUE_WORK, "inbox")
 
     async def append(self, lease: Lease, commit: Commit) -> int:
         version = await self._submit(Access.SYNC if commit.sync else Access.WRITE, writes.append, lease, commit)

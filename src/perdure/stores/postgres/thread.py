@@ -15,30 +15,32 @@ from perdure.ports.store import Change
 from perdure.stores.postgres.address import Address
 from perdure.stores.postgres.database import Database
 from perdure.stores.postgres.leases import Leases
-from perdure.stores.postgres.radio import Radio
+from perdure.stores.postgres.notifier import Notifier
 from perdure.stores.watchers import Watchers
 from perdure.types.errors import StoreError
 
 T = TypeVar("T")
-_open: set["Link"] = set()  # a forked child keeps its parent's, since freeing one would disturb the parent's sockets
+_open: set["DatabaseThread"] = (
+    set()
+)  # a forked child keeps its parent's, since freeing one would disturb the parent's sockets
 
 
 def is_being_cancelled() -> bool:
     return (task := asyncio.current_task()) is not None and task.cancelling() > 0
 
 
-class Link:
+class DatabaseThread:
     def __init__(self, address: Address, watchers: Watchers[Change], listeners: Watchers[str]) -> None:
         self.pid = os.getpid()
         self.database = Database(address)
-        self.leases = Leases(self.database)
-        self.radio = Radio(self.database, watchers, listeners)
+        self.notifier = Notifier(self.database, watchers, listeners)
+        self.leases = Leases(self.database, self.notifier)
         self.closed: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._loop = asyncio.SelectorEventLoop()
         self._closing = asyncio.Event()
         self._lock = threading.RLock()  # the collector may close it from under itself
         self._is_open = True
-        self._chores: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+        self._callbacks: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         _open.add(self)
         threading.Thread(target=self._serve, name="perdure-postgres", daemon=True).start()
 
@@ -53,21 +55,21 @@ class Link:
     async def _until_closed(self) -> None:
         await self._closing.wait()
         await self.leases.close()
-        await self.radio.close()
+        await self.notifier.close()
         await self.database.close()
 
     def soon(self, function: Callable[..., None], *arguments: Any) -> None:
         """Have the thread call this. It is woken once for however many are waiting."""
         with self._lock:
             if self._is_open:
-                self._chores.append((function, arguments))
-                if len(self._chores) == 1:
-                    self._loop.call_soon_threadsafe(self._do_chores)
+                self._callbacks.append((function, arguments))
+                if len(self._callbacks) == 1:
+                    self._loop.call_soon_threadsafe(self._run_callbacks)
 
-    def _do_chores(self) -> None:
+    def _run_callbacks(self) -> None:
         with self._lock:
-            chores, self._chores = self._chores, []
-        for function, arguments in chores:
+            callbacks, self._callbacks = self._callbacks, []
+        for function, arguments in callbacks:
             function(*arguments)
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:

@@ -1,11 +1,12 @@
-"""Word between processes, by LISTEN and NOTIFY. Any of it may be lost, so a slow poll stands behind it.
+"""Notifications between processes, by LISTEN and NOTIFY. Any may be lost, so a slow poll stands behind them.
 
-A transaction that notifies holds a lock on the whole server until its commit is on disk. Word is therefore sent after
-the write that it is about, in batches, by statements that have nothing to sync.
+A transaction that notifies holds a lock on the whole server until its commit is on disk. Notifications are therefore
+sent after the write that they are about, in batches, by statements that have nothing to sync.
 """
 
 import asyncio
 import hashlib
+import os
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -13,17 +14,19 @@ from contextlib import suppress
 import psycopg
 
 from perdure.ports.store import Change
-from perdure.stores.postgres.database import RETRY_SECONDS, Connection, Database, rows
+from perdure.stores.postgres.database import RETRY_SECONDS, Connection, Database, is_pooled, rows
 from perdure.stores.watchers import Versions, Watchers
 from perdure.types.errors import StoreError
 
 POLL_SECONDS = 2.0
-# Word that nobody waits for is held, for more to join it: the longer, the more sessions are speaking. Every listening
+POLL_ONLY_SECONDS = 0.2  # where LISTEN does not work
+_PROBE_SECONDS = 0.5
+# What nobody waits for is held, for more to join it: the longer, the more sessions are sending. Every listening
 # connection reads every notification, so their number is what loads the server.
 _LEAST_HOLD, _HOLD_PER_SESSION, _MOST_HOLD = 0.01, 0.001, 0.5
 _PAYLOAD = 7_900  # PostgreSQL's limit is 8,000 bytes
 _CHANGES, _LIVE = "_perdure", "_perdure_live"
-_NOTIFY = "SELECT count(pg_notify(channel, payload)) FROM unnest(%b::text[], %b::text[]) AS word (channel, payload)"
+_NOTIFY = "SELECT count(pg_notify(channel, payload)) FROM unnest(%b::text[], %b::text[]) AS notice (channel, payload)"
 _VERSIONS = "SELECT id, head, inbox_version FROM perdure.sessions WHERE id = ANY (%b::text[])"
 
 
@@ -32,29 +35,29 @@ def _channel(kind: str, session_id: str) -> str:
     return hashlib.sha256(session_id.encode(errors="replace")).hexdigest()[:24] + kind
 
 
-class Radio:
+class Notifier:
     """Each session has a channel for changes and one for live text, so a process hears only what it asked for."""
 
     def __init__(self, database: Database, watchers: Watchers[Change], listeners: Watchers[str]) -> None:
         self._database = database
         self._watchers, self._listeners = watchers, listeners
         self._versions = Versions(watchers)
-        self._tuned: dict[str, str] = {}  # session ids by channel
-        self._to_tune: set[str] = set()
+        self._subscribed: dict[str, str] = {}  # session ids by channel
+        self._to_subscribe: set[str] = set()
         self._changes: set[tuple[str, Change]] = set()
         self._live: dict[str, list[str]] = defaultdict(list)
         self._live_in_flight: dict[str, list[str]] = {}
         self._sent, self._next_sent = asyncio.Event(), asyncio.Event()  # of the batch in flight, and of the next
-        self._must_speak = False
-        self._due: set[str] = set()  # sessions whose live text is held no longer
+        self._needs_round_trip = False
+        self._to_send: set[str] = set()  # sessions whose live text is held no longer
         self._hold = _LEAST_HOLD
         self._timer: asyncio.TimerHandle | None = None
-        self._news = asyncio.Event()
+        self._has_work = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    def tune(self, session_id: str) -> None:
+    def subscribe(self, session_id: str) -> None:
         """Start or stop listening for a session, as its watchers and listeners now require."""
-        self._to_tune.add(session_id)
+        self._to_subscribe.add(session_id)
         self._wake()
 
     def announce(self, session_id: str, change: Change) -> None:
@@ -70,29 +73,29 @@ class Radio:
     async def flush(self, session_id: str) -> None:
         """Wait until what has been broadcast for this session is sent, or lost."""
         if session_id in self._live:
-            self._due.add(session_id)
+            self._to_send.add(session_id)
             await self.round_trip()
         elif session_id in self._live_in_flight:
             await self._sent.wait()
 
     async def round_trip(self) -> None:
-        """Wait until all that has been asked is done, and all word that was sent before now has been heard."""
-        self._must_speak = True
+        """Wait until all that has been asked is done, and every notification that was sent before now has arrived."""
+        self._needs_round_trip = True
         self._wake(at_once=True)
         await self._next_sent.wait()
 
     def _wake(self, at_once: bool = False) -> None:
         self._task = self._task or asyncio.create_task(self._stay_connected())
         if at_once:
-            self._news.set()
+            self._has_work.set()
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._hold, self._release_held)
 
     def _release_held(self) -> None:
         self._hold = min(max(_LEAST_HOLD, len(self._live) * _HOLD_PER_SESSION), _MOST_HOLD)
-        self._due.update(self._live)
+        self._to_send.update(self._live)
         self._timer = None
-        self._news.set()
+        self._has_work.set()
 
     async def _stay_connected(self) -> None:
         while True:
@@ -107,39 +110,54 @@ class Radio:
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _serve(self, db: Connection) -> None:
-        own_pid = db.info.backend_pid
-        db.add_notify_handler(lambda word: self._hear(word.channel, word.payload, word.pid == own_pid))
-        self._tuned = {}
-        self._to_tune.update(self._watchers.session_ids(), self._listeners.session_ids())
-        next_poll = time.monotonic() + POLL_SECONDS
+        can_listen = not await is_pooled(db) or await self._hears_through_pooler(db)
+        own_pid, period = db.info.backend_pid, POLL_SECONDS if can_listen else POLL_ONLY_SECONDS
+        db.add_notify_handler(lambda notice: self._hear(notice.channel, notice.payload, notice.pid == own_pid))
+        self._subscribed = {}
+        self._to_subscribe.update(self._watchers.session_ids(), self._listeners.session_ids())
+        next_poll = time.monotonic() + period
         while True:
-            changes, must_speak = self._next_batch()
-            await self._retune(db)
-            await self._send(db, changes, must_speak)
+            changes, needs_round_trip = self._next_batch()
+            session_ids, self._to_subscribe = self._to_subscribe, set()
+            if can_listen:
+                await self._update_subscriptions(db, session_ids)
+            await self._send(db, changes, needs_round_trip)
             if time.monotonic() >= next_poll:
-                next_poll = time.monotonic() + POLL_SECONDS
-                if session_ids := self._watchers.session_ids():
-                    found = await rows(db, _VERSIONS, [session_ids])
-                    self._versions.compare(session_ids, {row[0]: row[1:] for row in found})
+                next_poll = time.monotonic() + period
+                await self._poll(db)
             await self._listen(db, next_poll - time.monotonic())
 
+    async def _hears_through_pooler(self, db: Connection) -> bool:
+        """A pooler in session mode passes notifications on. One in transaction mode does not."""
+        channel = f"probe_{os.urandom(8).hex()}"
+        await db.execute(f"LISTEN {channel}".encode())
+        await self._database.run(rows, f"NOTIFY {channel}")
+        return bool([notice async for notice in db.notifies(timeout=_PROBE_SECONDS, stop_after=1)])
+
+    async def _poll(self, db: Connection) -> None:
+        for audience in (self._watchers, self._listeners):
+            self._to_subscribe.update(audience.drop_closed_loops())
+        if session_ids := self._watchers.session_ids():  # no session is named DUE_WORK, so it always seems changed
+            found = await rows(db, _VERSIONS, [session_ids])
+            self._versions.compare(session_ids, {row[0]: row[1:] for row in found})
+
     async def _listen(self, db: Connection, seconds: float) -> None:
-        """Take in word until there is something to do."""
+        """Take in notifications until there is something to do."""
 
         def read() -> None:
             try:
                 db.pgconn.consume_input()
             except psycopg.Error:
                 loop.remove_reader(socket)
-                self._news.set()
-            while (word := db.pgconn.notifies()) and db.pgconn.notify_handler:
-                db.pgconn.notify_handler(word)
+                self._has_work.set()
+            while (notice := db.pgconn.notifies()) and db.pgconn.notify_handler:
+                db.pgconn.notify_handler(notice)
 
         loop, socket = asyncio.get_running_loop(), db.fileno()
         loop.add_reader(socket, read)
-        timer = loop.call_later(seconds, self._news.set)
+        timer = loop.call_later(seconds, self._has_work.set)
         try:
-            await self._news.wait()
+            await self._has_work.wait()
         finally:
             timer.cancel()
             loop.remove_reader(socket)
@@ -147,23 +165,23 @@ class Radio:
             raise psycopg.OperationalError("the connection is lost")
 
     def _hear(self, channel: str, payload: str, is_own: bool) -> None:
-        if (session_id := self._tuned.get(channel)) is None:
+        if (session_id := self._subscribed.get(channel)) is None:
             return
         if channel.endswith(_LIVE):
             self._listeners.notify(session_id, payload.partition(" ")[2])
         elif not is_own:
             self._watchers.notify(session_id, "journal" if payload == "journal" else "inbox")
 
-    async def _retune(self, db: Connection) -> None:
-        session_ids, self._to_tune, commands = self._to_tune, set(), []
+    async def _update_subscriptions(self, db: Connection, session_ids: set[str]) -> None:
+        commands = []
         for session_id in session_ids:
             for kind, audience in ((_CHANGES, self._watchers), (_LIVE, self._listeners)):
                 channel = _channel(kind, session_id)
-                if session_id in audience and channel not in self._tuned:
-                    self._tuned[channel] = session_id
+                if session_id in audience and channel not in self._subscribed:
+                    self._subscribed[channel] = session_id
                     commands.append(f'LISTEN "{channel}"')
-                elif session_id not in audience and channel in self._tuned:
-                    del self._tuned[channel]
+                elif session_id not in audience and channel in self._subscribed:
+                    del self._subscribed[channel]
                     commands.append(f'UNLISTEN "{channel}"')
         if commands:
             await db.execute(";".join(commands).encode(), prepare=False)
@@ -171,23 +189,23 @@ class Radio:
             self._watchers.notify(session_id, "inbox")
 
     def _next_batch(self) -> tuple[set[tuple[str, Change]], bool]:
-        self._news.clear()
+        self._has_work.clear()
         self._sent, self._next_sent = self._next_sent, asyncio.Event()
-        self._live_in_flight = {session_id: self._live.pop(session_id) for session_id in self._due}
-        batch = self._changes, self._must_speak
-        self._changes, self._must_speak, self._due = set(), False, set()
+        self._live_in_flight = {session_id: self._live.pop(session_id) for session_id in self._to_send}
+        batch = self._changes, self._needs_round_trip
+        self._changes, self._needs_round_trip, self._to_send = set(), False, set()
         return batch
 
-    async def _send(self, db: Connection, changes: set[tuple[str, Change]], must_speak: bool) -> None:
-        words: list[tuple[str, str]] = []
+    async def _send(self, db: Connection, changes: set[tuple[str, Change]], needs_round_trip: bool) -> None:
+        notices: list[tuple[str, str]] = []
         for session_id, pieces in self._live_in_flight.items():
             channel, text = _channel(_LIVE, session_id), "".join(pieces)
             # Numbered, since equal payloads in one transaction are delivered once.
-            words += [(channel, f"{at} {text[at : at + _PAYLOAD]}") for at in range(0, len(text), _PAYLOAD)]
-        words += [(_channel(_CHANGES, session_id), change) for session_id, change in changes]
-        if words:
-            await rows(db, _NOTIFY, [list(column) for column in zip(*words, strict=True)])
-        elif must_speak:
+            notices += [(channel, f"{at} {text[at : at + _PAYLOAD]}") for at in range(0, len(text), _PAYLOAD)]
+        notices += [(_channel(_CHANGES, session_id), change) for session_id, change in changes]
+        if notices:
+            await rows(db, _NOTIFY, [list(column) for column in zip(*notices, strict=True)])
+        elif needs_round_trip:
             await rows(db, "SELECT 1")
         self._live_in_flight = {}
         self._sent.set()
