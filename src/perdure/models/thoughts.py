@@ -1,7 +1,6 @@
 """Reasoning that a server leaves in the text, between tags, because it has no parser for it."""
 
 import re
-from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -40,8 +39,13 @@ class ThoughtSplitter:
         self.opening = THINK if is_open else ""  # of the latest block
         self.is_in_answer = False  # from then on, all is text
 
-    def sort(self, deltas: Iterable[Delta]) -> list[Delta]:
-        return [new for one in deltas for new in (self.feed(one.text) if type(one) is TextDelta else (one,))]
+    def sort(self, deltas: list[Delta]) -> list[Delta]:
+        done: list[Delta] = []
+        for index, delta in enumerate(deltas):
+            if self.is_in_answer:
+                return done + deltas[index:]
+            done += self.feed(delta.text) if type(delta) is TextDelta else [delta]
+        return done
 
     def feed(self, piece: str) -> list[Delta]:
         text, self._held = self._held + piece, ""
