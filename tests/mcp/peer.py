@@ -66,6 +66,14 @@ async def wait(ctx: Context) -> str:
     return "done"
 
 
+@server.tool()
+async def unlock(ctx: Context) -> str:
+    server.add_tool(lambda: "here", name="unlocked")
+    await ctx.notify_tools_changed()  # the modern way
+    await ctx.session.send_tool_list_changed()
+    return "done"
+
+
 if len(sys.argv) > 2:
     server.run("sse" if "sse" in sys.argv else "streamable-http", host="127.0.0.1", port=int(sys.argv[2]))
 else:

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from perdure.cli import managing, running, serve, streams, worker
+from perdure.cli import login, managing, running, serve, streams, worker
 from perdure.cli.options import Exit
 from perdure.types.errors import ConfigError, describe
 
@@ -25,6 +25,8 @@ app.command()(managing.export)
 app.command("import")(managing.import_)
 app.command()(managing.delete)
 app.command()(running.mcp)
+app.command()(login.login)
+app.command()(login.logout)
 app.command()(serve.serve)
 app.command()(worker.worker)
 

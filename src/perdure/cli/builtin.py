@@ -1,11 +1,15 @@
 """The agent that works when `--agent` names no other."""
 
-from typing import Any
+import asyncio
+from typing import TYPE_CHECKING, Any
 
-from perdure import Agent, ConfigError
+from perdure import Agent, AgentContext, ConfigError
 from perdure.models import Model
-from perdure.types.media import decode_text
 from perdure.workspace import Backend, LocalBackend, SandboxBackend, workspace_tools
+from perdure.workspace.standalone.text import decode
+
+if TYPE_CHECKING:
+    from perdure.mcp import MCPServer
 
 NAME = "perdure"
 GUIDE = "AGENTS.md"
@@ -34,6 +38,20 @@ def builtin_agent(model: Model, workspace: str, *, sandbox: bool) -> Agent[Any, 
     return Agent(model, name=NAME, instructions=instructions, tools=workspace_tools(backend))
 
 
+def with_servers(agent: Agent[Any, Any], servers: "list[MCPServer]", *, is_builtin: bool) -> Agent[Any, Any]:
+    """The agent with the servers' tools. The built-in one also gets their instructions, unless its model is local."""
+    agent = agent.replace(tools=(*agent.tools, *servers))
+    if not is_builtin or agent.model.provider == "local":
+        return agent
+
+    async def instructions(ctx: AgentContext[Any]) -> str:
+        texts = await asyncio.gather(*(server.instructions(ctx) for server in servers))
+        notes = [f"The {one.name} server says:\n\n{text}" for one, text in zip(servers, texts, strict=True) if text]
+        return "\n\n".join([str(agent.instructions), *notes])
+
+    return agent.replace(instructions=instructions)
+
+
 def _read_guide(backend: Backend) -> str:
     """Through the backend, so that a link cannot send the model a file from outside the workspace."""
     try:
@@ -43,6 +61,6 @@ def _read_guide(backend: Backend) -> str:
         return ""
     except OSError as error:
         raise ConfigError(f"Cannot read {GUIDE}: {error.strerror or error}. Mend it, or move it away.") from None
-    if len(data) > MAX_GUIDE_BYTES or (text := decode_text(data)) is None:
+    if len(data) > MAX_GUIDE_BYTES or "\0" in (text := decode(data)):
         raise ConfigError(f"{GUIDE} must be text of at most {MAX_GUIDE_BYTES >> 10} KB: it goes with every request.")
-    return text.replace("\r\n", "\n").strip()
+    return text.strip()

@@ -65,9 +65,10 @@ class Launch:
                 model = resolve_model(self.model or agent.config.model, base_url=self.base_url)
                 agent = agent.replace(model=model)
         if self.mcp:
-            from perdure.mcp import load_servers
+            from perdure.cli.builtin import with_servers
+            from perdure.cli.sign_in import signed_in_servers
 
-            agent = agent.replace(tools=(*agent.tools, *load_servers(self.mcp)))
+            agent = with_servers(agent, signed_in_servers(self.mcp), is_builtin=self.agent is None)
         return agent
 
     def __str__(self) -> str:

@@ -1,32 +1,36 @@
-"""`MCPServer`: a server's tools, for an agent."""
+"""`MCPServer`: a server's tools, instructions, resources and prompts, for an agent."""
 
 from __future__ import annotations
 
-import asyncio
 import os
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from urllib.parse import urlsplit
 
 from perdure.context import AgentContext
-from perdure.journal.events import ToolOutput
-from perdure.mcp.connection import Connection, root_cause
-from perdure.mcp.endpoints import Address, Command, Endpoint
-from perdure.mcp.results import to_output
+from perdure.mcp import listing
+from perdure.mcp.connection import Connection, Revision, is_loss
+from perdure.mcp.endpoints import Address, Command, Endpoint, Word
+from perdure.mcp.pool import ConnectionPool
+from perdure.mcp.results import prompt_input, resource_output
 from perdure.mcp.sdk import require_sdk
+from perdure.mcp.sign_in import Auth, check_auth, tenant_auth
+from perdure.mcp.tools import RemoteTool, resource_tools
 from perdure.outputs import ToolOutputModel
 from perdure.tools.base import Tool
-from perdure.types.errors import ConfigError, ToolError, UnknownOutcomeError, describe
-from perdure.types.event import AgentEvent
-from perdure.types.text import clean, clean_json
+from perdure.types.errors import ConfigError, ToolError
+from perdure.types.input import AgentInput
+from perdure.types.text import clean
 
 if TYPE_CHECKING:
     from mcp import Client, types
 
-MAX_PAGES = 200  # of a tool list
-Word = str | os.PathLike[str]
+T = TypeVar("T")
 Which = bool | Collection[str]  # all of a server's tools, none, or those of these names
+Tenant = Callable[[AgentContext[Any]], str]
+_MODES = {"modern": ("auto",), "legacy": ("legacy",)}
 
 
 class MCPServer:
@@ -34,7 +38,7 @@ class MCPServer:
 
     Give a command, or a `url`. It connects when first used and again after a loss. It closes with `close()`, with
     the event loop, or when it is dropped. `repeatable`, `approval`, `include` and `exclude` take the server's own
-    names for its tools.
+    names for its tools. A method's `ctx` is needed only if the server was given `tenant`.
     """
 
     def __init__(
@@ -47,58 +51,93 @@ class MCPServer:
         url: str | None = None,
         headers: Mapping[str, str] | None = None,
         transport: Literal["http", "sse"] = "http",
+        auth: Auth | None = None,
+        tenant: Tenant | None = None,
+        protocol: Literal["modern", "legacy"] | None = None,
         name: str | None = None,
         prefix: str = "",
         include: Which = True,
         exclude: Which = False,
         repeatable: Which = False,
         approval: Which = False,
+        resources: bool = False,
         timeout: float | None = 600,
         start_timeout: float = 60,
     ) -> None:
         require_sdk()
         self._endpoint: Endpoint
         if command and not url:
-            self._endpoint = _command([command, *words, *([args] if isinstance(args, str) else args)], env, cwd)
+            self._endpoint = Command.checked([command, *words, *([args] if isinstance(args, str) else args)], env, cwd)
             self.name = name or os.path.basename(command)
         elif url and not command:
-            self._endpoint = _address(url, headers or {}, transport)
+            self._endpoint = Address.checked(url, headers or {}, transport)
             self.name = name or urlsplit(url).netloc.rpartition("@")[2]
         else:
             raise ConfigError("An MCP server needs either a command or a url.")
+        if protocol is not None and protocol not in _MODES:
+            raise ConfigError(f"protocol must be 'modern' or 'legacy', not {protocol!r}")
+        if tenant is not None and not callable(tenant):
+            raise ConfigError("tenant must be a function of the context, such as lambda ctx: ctx.deps.tenant_id")
+        if auth is not None:
+            check_auth(auth, has_url=bool(url), has_tenant=tenant is not None)
         self.timeout = timeout
         self.start_timeout = start_timeout
+        self._auth, self._tenant, self._protocol = auth, tenant, protocol
         self._origin = f"\n\n(From the {name} server.)" if name else ""  # tells apart two servers' tools of one name
-        self._prefix = prefix
+        self._prefix, self._offers_resources = prefix, resources
         self._include, self._exclude, self._repeatable, self._approval = include, exclude, repeatable, approval
-        self._connections: dict[asyncio.AbstractEventLoop, Connection] = {}
-        weakref.finalize(self, _end_all, self._connections)
+        self._revision = Revision()
+        self._pool = ConnectionPool()
+        weakref.finalize(self, self._pool.end_all)
 
-    async def list_tools(self) -> list[Tool]:
+    @property
+    def revision(self) -> int:
+        """Goes up whenever the server says that its list of tools has changed."""
+        return self._revision.number
+
+    async def list_tools(self, ctx: AgentContext[Any] | None = None) -> list[Tool]:
         """The server's tools as they are now."""
-        for last_try in (False, True):
-            connection = self._connection()
-            client = await connection.client()
-            try:
-                async with asyncio.timeout(self.start_timeout):
-                    listed = await _list_all(client)
-                break
-            except Exception as error:
-                if isinstance(error, TimeoutError) or _is_loss(error):
-                    connection.end()
-                if last_try or connection.usable:
-                    reason = connection.explain(describe(root_cause(error)))
-                    raise ToolError(f"The MCP server {self.name!r} did not list its tools: {reason}") from None
+
+        async def tools_and_resources(client: Client) -> tuple[list[types.Tool], bool]:
+            return await listing.tools(client), client.server_capabilities.resources is not None
+
+        listed, has_resources = await self._read(ctx, "list its tools", tools_and_resources)
         self._require_known([tool.name for tool in listed])
-        wanted = [tool for tool in listed if _among(tool.name, self._include) and not _among(tool.name, self._exclude)]
-        return [self._tool(tool) for tool in wanted]
+        tools = [self._tool(tool) for tool in listed if self._is_offered(tool)]
+        if self._offers_resources and has_resources:
+            tools += resource_tools(
+                self.list_resources, self.read_resource, self.name, self._prefix, approval=self._approval is True
+            )
+        return tools
+
+    async def instructions(self, ctx: AgentContext[Any] | None = None) -> str:
+        """What the server says about using it, or "". It fits `Agent(instructions=server.instructions)`."""
+        with self._connect(ctx) as connection:
+            return clean((await connection.client()).instructions or "")
+
+    async def list_resources(
+        self, ctx: AgentContext[Any] | None = None
+    ) -> list[types.Resource | types.ResourceTemplate]:
+        """The server's resources, and then its templates for the addresses of more."""
+        return await self._read(ctx, "list its resources", listing.resources)
+
+    async def read_resource(self, uri: str, ctx: AgentContext[Any] | None = None) -> ToolOutputModel:
+        """A resource's text or media."""
+        return resource_output(await self._read(ctx, f"read {uri!r}", lambda client: client.read_resource(uri)))
+
+    async def list_prompts(self, ctx: AgentContext[Any] | None = None) -> list[types.Prompt]:
+        return await self._read(ctx, "list its prompts", listing.prompts)
+
+    async def get_prompt(
+        self, name: str, arguments: Mapping[str, object] | None = None, ctx: AgentContext[Any] | None = None
+    ) -> AgentInput:
+        """A prompt with its arguments filled in, ready for `agent.run`."""
+        texts = {key: str(value) for key, value in (arguments or {}).items()}
+        return prompt_input(await self._read(ctx, f"give the prompt {name!r}", lambda one: one.get_prompt(name, texts)))
 
     async def close(self) -> None:
         """Disconnect, and end the server's process. Using it again reconnects."""
-        connection = self._connections.pop(asyncio.get_running_loop(), None)
-        _end_all(self._connections)
-        if connection:
-            await connection.close()
+        await self._pool.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -109,25 +148,55 @@ class MCPServer:
     def __repr__(self) -> str:
         return f"<MCPServer {self.name}>"
 
+    async def _read(self, ctx: AgentContext[Any] | None, what: str, request: Callable[[Client], Awaitable[T]]) -> T:
+        """Make a request that changes nothing, and so can be made again if the connection is lost."""
+        may_retry = True
+        while True:
+            with self._connect(ctx) as connection:
+                client = await connection.client()
+                try:
+                    async with connection.deadline(self.start_timeout):
+                        return await request(client)
+                except Exception as error:
+                    if isinstance(error, TimeoutError) or is_loss(error):
+                        connection.retire()
+                    if connection.usable or not may_retry:
+                        reason = connection.explain(error)
+                        raise ToolError(f"The MCP server {self.name!r} did not {what}: {reason}") from None
+            may_retry = False
+
+    def _connect(self, ctx: AgentContext[Any] | None) -> AbstractContextManager[Connection]:
+        tenant = self._tenant_of(ctx)
+
+        def start() -> Connection:
+            endpoint, auth = self._endpoint, None
+            if self._auth is not None and isinstance(endpoint, Address):
+                auth = tenant_auth(self._auth, endpoint.url, tenant)
+            modes = _MODES[self._protocol] if self._protocol else endpoint.modes
+            return Connection(self.name, endpoint, auth, modes, self.start_timeout, self._revision)
+
+        return self._pool.use(tenant, start)
+
+    def _tenant_of(self, ctx: AgentContext[Any] | None) -> str:
+        if self._tenant is None:
+            return ""
+        if ctx is None:
+            raise ConfigError(f"The MCP server {self.name!r} has tenants, so pass a ctx that says which one is asking.")
+        if not isinstance(tenant := self._tenant(ctx), str) or not tenant:
+            raise ConfigError(f"The tenant function of the MCP server {self.name!r} gave {tenant!r}, and not a name.")
+        return tenant
+
+    def _is_offered(self, listed: types.Tool) -> bool:
+        needs_tasks = listed.execution is not None and listed.execution.task_support == "required"
+        return _among(listed.name, self._include) and not _among(listed.name, self._exclude) and not needs_tasks
+
     def _tool(self, listed: types.Tool) -> Tool:
-        tool = _RemoteTool(listed, self.name, self._connection, approval=_among(listed.name, self._approval))
+        tool = RemoteTool(listed, self.name, self._connect, approval=_among(listed.name, self._approval))
         tool.name = clean(self._prefix + listed.name)
         tool.description = clean((listed.description or listed.title or "") + self._origin).strip()
         tool.repeatable = _among(listed.name, self._repeatable)  # never the server's hint, which anyone can set
         tool.timeout = self.timeout
         return tool
-
-    def _connection(self) -> Connection:
-        loop = asyncio.get_running_loop()
-        if (connection := self._connections.get(loop)) and connection.usable:
-            return connection
-        if connection:
-            connection.end()
-        for other in list(self._connections):
-            if other.is_closed():
-                self._connections.pop(other, None)
-        connection = self._connections[loop] = Connection(self.name, self._endpoint, self.start_timeout)
-        return connection
 
     def _require_known(self, names: list[str]) -> None:
         """A misspelt name here would let a call through unasked."""
@@ -140,105 +209,5 @@ class MCPServer:
                 )
 
 
-class _RemoteTool(Tool):
-    def __init__(self, listed: types.Tool, server: str, connect: Callable[[], Connection], *, approval: bool) -> None:
-        self._server, self._connect, self._approval = server, connect, approval
-        self._remote_name = listed.name
-        self._schema: dict[str, Any] = {"type": "object", "properties": {}, **clean_json(listed.input_schema)}
-        self._schema.pop("$schema", None)
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        return self._schema
-
-    async def needs_approval(self, ctx: AgentContext[Any], arguments: Any) -> bool:
-        return self._approval
-
-    async def run(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> ToolOutputModel:
-        return await self._call(ctx, arguments, may_retry=True)
-
-    async def _call(self, ctx: AgentContext[Any], arguments: dict[str, Any], *, may_retry: bool) -> ToolOutputModel:
-        async def report(progress: float, total: float | None, message: str | None) -> None:
-            text = clean(message or (f"{progress:g} of {total:g}" if total else f"{progress:g}"))
-            ctx.emit_event(AgentEvent("tool_output", ToolOutput(call_id=ctx.idempotency_key, text=f"{text}\n")))
-
-        connection = self._connect()
-        client = await connection.client()
-        server = f"The MCP server {self._server!r}"
-        try:
-            return to_output(await client.call_tool(self._remote_name, arguments, progress_callback=report))
-        except Exception as raised:
-            error = raised
-        from mcp import MCPError
-
-        reason = describe(root_cause(error))
-        if type(error) is MCPError:
-            raise ToolError(f"{server} answered with an error: {connection.explain(error.message)}")
-        if may_retry and _is_loss(error) and (self.repeatable or _never_arrived(error)):
-            return await self._call(ctx, arguments, may_retry=False)
-        if _never_arrived(error):
-            raise ToolError(f"{server} could not be reached, so the call did not run: {connection.explain(reason)}")
-        raise UnknownOutcomeError(f"{server} may have run the call, but gave no result: {connection.explain(reason)}")
-
-
-async def _list_all(client: Client) -> list[types.Tool]:
-    from mcp import MCPError
-
-    tools, cursor = [], None
-    for _ in range(MAX_PAGES):
-        try:
-            page = await client.list_tools(cursor=cursor)
-        except MCPError as error:
-            if type(error) is MCPError and client.server_capabilities.tools is None:
-                return []  # it never claimed to have any
-            raise
-        tools += page.tools
-        if not (cursor := page.next_cursor):
-            return tools
-    raise ToolError(f"the list runs past {MAX_PAGES} pages")
-
-
-def _is_loss(error: Exception) -> bool:
-    from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
-
-    return isinstance(error, ConnectionClosedError | SessionNotFoundError)
-
-
-def _never_arrived(error: Exception) -> bool:
-    import httpx2
-    from mcp.shared.exceptions import SessionNotFoundError
-
-    return isinstance(root_cause(error), SessionNotFoundError | httpx2.ConnectError | httpx2.ConnectTimeout)
-
-
 def _among(name: str, which: Which) -> bool:
     return which if isinstance(which, bool) else name == which if isinstance(which, str) else name in which
-
-
-def _end_all(connections: dict[asyncio.AbstractEventLoop, Connection]) -> None:
-    while connections:
-        connections.popitem()[1].end_from_any_thread()
-
-
-def _command(words: list[Word], env: Mapping[str, str] | None, cwd: Word | None) -> Command:
-    if not all(isinstance(word, str | os.PathLike) for word in words):
-        raise ConfigError('Give each word of the command as a string: MCPServer("npx", "-y", "some-server")')
-    if "://" in os.fspath(words[0]):
-        raise ConfigError("To reach an MCP server at an address, write MCPServer(url=...)")
-    if cwd is not None and not os.path.isdir(cwd):
-        raise ConfigError(f"The MCP server's cwd {os.fspath(cwd)!r} is not a folder.")
-    variables = {name: str(value) for name, value in (env or {}).items()}
-    folder = None if cwd is None else os.path.abspath(cwd)
-    return Command(tuple(os.fspath(word) for word in words), variables, folder)
-
-
-def _address(url: str, headers: Mapping[str, str], transport: str) -> Address:
-    if not url.lower().startswith(("http://", "https://")):
-        raise ConfigError("An MCP server's url must begin with http:// or https://")
-    if transport not in ("http", "sse"):
-        raise ConfigError(f"transport must be 'http' or 'sse', not {transport!r}")
-    values = {name: value.strip() for name, value in headers.items()}
-    for name, value in values.items():
-        if not (value.isascii() and value.isprintable()):  # the HTTP client's own error would quote the value
-            raise ConfigError(f"The header {name!r} holds a line break or a character that is not ASCII.")
-    return Address(url, values, sse=transport == "sse")

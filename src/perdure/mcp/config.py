@@ -1,18 +1,22 @@
 """Reading the `mcpServers` file that desktop apps and editors share."""
 
+from __future__ import annotations
+
 import json
 import os
 import re
 import shlex
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from perdure.mcp.client import MCPServer
+from perdure.mcp.client import MCPServer, Tenant
 from perdure.mcp.sdk import require_sdk
+from perdure.mcp.sign_in import Auth
 from perdure.types.errors import ConfigError
-from perdure.types.media import decode_text
+from perdure.workspace.standalone.text import decode
 
 MAX_FILE_BYTES = 16 << 20
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
@@ -23,13 +27,34 @@ _SHAPE = 'Expected {"mcpServers": {"NAME": {"command": "..."}}}'
 _SETTINGS_FOLDERS = (".vscode", ".cursor", ".gemini", ".roo")  # a file in one speaks of the folder above
 _URL_KEYS = ("url", "serverUrl", "httpUrl")
 _TRANSPORTS = {"", "stdio", "local", "remote", "http", "streamablehttp", "sse"}
+_OAUTH_KEYS = ("clientId", "clientSecret", "issuer", "scopes", "scope", "grantType", "redirectUri", "callbackPort")
 
 
-def load_servers(path: str | os.PathLike[str]) -> list[MCPServer]:
+class RemoteEntry(NamedTuple):
+    """A server that can sign in: it has a url, and no credentials in that or in an Authorization header."""
+
+    name: str
+    url: str
+    oauth: dict[str, str]
+
+
+AuthFor = Callable[[RemoteEntry], "Auth | None"]
+
+
+def load_servers(
+    path: str | os.PathLike[str], *, auth: Auth | None = None, tenant: Tenant | None = None
+) -> list[MCPServer]:
     """The enabled servers of an `mcpServers` JSON file: `Agent(model, tools=load_servers("mcp.json"))`.
 
     None is started until an agent lists its tools, and none needs closing. A mistake in the file raises `ConfigError`.
+    `auth` and `tenant` are given to each server that has a url and no Authorization header.
     """
+    return read_servers(path, None if auth is None else lambda _: auth, tenant)
+
+
+def read_servers(
+    path: str | os.PathLike[str], auth_for: AuthFor | None, tenant: Tenant | None = None
+) -> list[MCPServer]:
     require_sdk()
     file = Path(path).expanduser()
     folder = file.absolute().parent
@@ -41,7 +66,7 @@ def load_servers(path: str | os.PathLike[str]) -> list[MCPServer]:
             if not isinstance(entry, dict):
                 raise ConfigError('it must be an object with a "command" or a "url".')
             if entry.get("disabled") not in (True, "true") and entry.get("enabled") not in (False, "false"):
-                servers.append(_Entry(entry, variables).server(name, project))
+                servers.append(_Entry(entry, variables).server(name, project, auth_for, tenant))
         except ValueError as error:
             raise ConfigError(f"{file}: server {name!r}: {error}") from None
     return servers
@@ -65,10 +90,9 @@ def _parse(file: Path) -> Any:
             data = opened.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read the MCP file {file}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES or (text := decode_text(data)) is None:
+    if len(data) > MAX_FILE_BYTES or "\0" in (text := decode(data)):
         raise ConfigError(f"{file} is not a JSON text file of at most {MAX_FILE_BYTES >> 20} MB.")
     # Comments and trailing commas become spaces, so that an error's line and column stay true.
-    text = re.sub(r"\r\n?", "\n", text)
     for extra in (_COMMENT, _TRAILING_COMMA):
         text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
     try:
@@ -88,7 +112,7 @@ class _Entry:
         self._entry = {key: value for key, value in entry.items() if value is not None}
         self._variables = variables
 
-    def server(self, name: str, project: Path) -> MCPServer:
+    def server(self, name: str, project: Path, auth_for: AuthFor | None, tenant: Tenant | None) -> MCPServer:
         entry = self._entry
         written = entry.get("type") or entry.get("transport") or entry.get("transportType") or ""
         if (kind := re.sub(r"[-_ ]", "", str(written).lower())) not in _TRANSPORTS:
@@ -102,6 +126,8 @@ class _Entry:
             "exclude": self._which("excludeTools", self._which("disabledTools", False)),
             "repeatable": self._which("repeatable", False),
             "approval": self._which("approval", False),
+            "resources": entry.get("resources") is True,
+            "protocol": entry["protocol"] if entry.get("protocol") in ("modern", "legacy") else None,
         }
         url = next((self._text(entry[key], key).strip() for key in _URL_KEYS if entry.get(key)), None)
         if entry.get("command") and (not url or kind in ("", "stdio", "local")):
@@ -111,7 +137,17 @@ class _Entry:
         if not url:
             raise ConfigError('it has neither a "command" nor a "url".')
         sse = kind == "sse" or (kind in ("", "remote") and urlsplit(url).path.rstrip("/").endswith("/sse"))
-        return MCPServer(url=url, headers=self._mapping("headers"), transport="sse" if sse else "http", **options)
+        headers = self._mapping("headers")
+        if "authorization" not in map(str.lower, headers) and not urlsplit(url).username:
+            options["tenant"] = tenant
+            if auth_for and entry.get("oauth") is not False:
+                options["auth"] = auth_for(RemoteEntry(name, url, self._oauth()))
+        return MCPServer(url=url, headers=headers, transport="sse" if sse else "http", **options)
+
+    def _oauth(self) -> dict[str, str]:
+        given = self._entry["oauth"] if isinstance(self._entry.get("oauth"), dict) else {}
+        values = {key: " ".join(map(str, one)) if isinstance(one, list) else one for key, one in given.items()}
+        return {key: self._text(values[key], f"oauth.{key}", bare=True) for key in _OAUTH_KEYS if values.get(key)}
 
     def _text(self, value: Any, key: str, *, bare: bool = False) -> str:
         """A value with its variables filled in. `$NAME` counts only if `bare` and set: it may be part of a password."""

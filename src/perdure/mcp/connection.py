@@ -7,42 +7,62 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from perdure.mcp.endpoints import Endpoint, TransportState
 from perdure.mcp.sdk import load_sdk, own_version
+from perdure.mcp.sign_in import describe_refusal
 from perdure.types.errors import ToolError, describe
 from perdure.types.text import clean
 
 if TYPE_CHECKING:
+    import httpx2
     from mcp import Client
 
 _SHORTEST_SECRET = 8
+_LISTEN_AGAIN_SECONDS = 5
 _owners: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+
+
+@dataclass
+class Revision:
+    """Counts the changes to a server's tools. Connections hold this and not the server, which can then be dropped."""
+
+    number: int = 0
 
 
 class Connection:
     """Starts to connect when it is made. Ends when it is closed, the server goes away, or the loop shuts down."""
 
-    def __init__(self, name: str, endpoint: Endpoint, start_timeout: float) -> None:
-        self._name = name
-        self._endpoint = endpoint
+    def __init__(
+        self,
+        name: str,
+        endpoint: Endpoint,
+        auth: httpx2.Auth | None,
+        modes: Sequence[str],
+        start_timeout: float,
+        revision: Revision,
+    ) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._name, self._endpoint, self._auth, self._revision = name, endpoint, auth, revision
         self._state = TransportState()
         self._client: Client | None = None
-        self._failure = "it was closed"
+        self._failure: BaseException = ToolError("it was closed")
         self._waiters = 0
+        self._is_starting = self._is_retired = False
         self._settled = asyncio.Event()
         self._ending = asyncio.Event()
-        self._startup: asyncio.Timeout | None = None
-        self._owner = asyncio.create_task(self._own(start_timeout), name=f"mcp {name}", context=contextvars.Context())
+        owning = self._own(modes, start_timeout)
+        self._owner = asyncio.create_task(owning, name=f"mcp {name}", context=contextvars.Context())
         _owners.add(self._owner)
         self._owner.add_done_callback(self._ended)
 
     @property
     def usable(self) -> bool:
-        return not (self._ending.is_set() or self._state.session_lost)
+        return not (self._ending.is_set() or self._is_retired or self._state.session_lost)
 
     async def client(self) -> Client:
         self._waiters += 1
@@ -56,25 +76,52 @@ class Connection:
             raise ToolError(f"The MCP server {self._name!r} is not available: {self.explain(self._failure)}")
         return self._client
 
+    @asynccontextmanager
+    async def deadline(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
+        """A time limit for the server, which is put off if a person has to sign in."""
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                self._state.deadlines.add(deadline)
+                try:
+                    yield deadline
+                finally:
+                    self._state.deadlines.discard(deadline)
+        except TimeoutError:
+            raise TimeoutError(f"it did not answer in {seconds:g} s (start_timeout)") from None
+
+    def retire(self) -> None:
+        """Take no more requests, but let those under way finish."""
+        self._is_retired = True
+
     def end(self) -> None:
         """Begin to close. Any task of the same loop may call this."""
-        if self._startup and not self._ending.is_set():
+        if self._is_starting and not self._ending.is_set():
             self._owner.cancel()
         self._ending.set()
 
     def end_from_any_thread(self) -> None:
         with suppress(RuntimeError):  # the loop has closed, and ended the connection then
-            self._owner.get_loop().call_soon_threadsafe(self.end)
+            self.loop.call_soon_threadsafe(self.end)
 
     async def close(self) -> None:
         self.end()
         await asyncio.wait([self._owner])
 
-    def explain(self, reason: str) -> str:
-        """A reason, with what the server said last and without its secrets."""
-        last_output = "\n".join(self._state.last_output.strip().splitlines()[-12:])
-        text = f"{reason.rstrip('.')}." + (f" It said: {last_output}" if last_output else "")
-        for secret in sorted(self._endpoint.secrets(), key=len, reverse=True):
+    def explain(self, error: BaseException) -> str:
+        """Why a request failed, with what the server said last and without its secrets."""
+        from mcp import MCPError
+        from mcp.client.oauth import OAuthError
+        from mcp.shared.exceptions import ConnectionClosedError
+
+        if isinstance(error := root_cause(error), OAuthError):
+            text = f"{describe_refusal(error)}."
+        else:
+            reason = str(error) if type(error) in (MCPError, TimeoutError) else describe(error)
+            reason = "it closed the connection" if type(error) is ConnectionClosedError else reason
+            last_output = "\n".join(self._state.last_output.strip().splitlines()[-12:])
+            text = f"{reason.rstrip('.')}." + (f" It said: {last_output}" if last_output else "")
+            text += f". {self._state.remedy}." if self._state.remedy else ""
+        for secret in sorted([*self._endpoint.secrets(), *self._state.tokens], key=len, reverse=True):
             if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "***")
         return clean(text)
@@ -84,46 +131,67 @@ class Connection:
         self._ending.set()
         self._settled.set()
 
-    async def _own(self, start_timeout: float) -> None:
+    async def _own(self, modes: Sequence[str], start_timeout: float) -> None:
         await load_sdk()
         from mcp import MCPError
-        from mcp.shared.exceptions import ConnectionClosedError
 
-        for mode in self._endpoint.modes:
+        for mode in modes:
             if self._ending.is_set():
                 return
             try:
                 await self._hold(mode, start_timeout)
                 return
             except Exception as raised:
-                error = root_cause(raised)
-            if isinstance(error, TimeoutError):
-                self._failure = f"it did not answer in {start_timeout:g} s (start_timeout)"
-            else:
-                self._failure = "it closed the connection" if type(error) is ConnectionClosedError else describe(error)
-            if type(error) is not MCPError:  # only a refused handshake is worth another kind
+                self._failure = root_cause(raised)
+            if type(self._failure) is not MCPError:  # only a refused handshake is worth another kind
                 return
 
     async def _hold(self, mode: str, start_timeout: float) -> None:
+        import anyio
         from mcp import Client
         from mcp.types import Implementation
 
-        # A result that breaks its own schema is still the result of a call that ran.
         client = Client(
             self._watched(),
             mode=mode,
             client_info=Implementation(name="perdure", version=own_version()),
-            validate_tool_results=False,
+            message_handler=self._take_notification,
+            validate_tool_results=False,  # a result that breaks its own schema is still that of a call that ran
+            cache=None,
         )
+        self._is_starting = True
         try:
-            async with asyncio.timeout(start_timeout) as self._startup, client:
-                self._startup.reschedule(None)
-                self._startup = None
-                self._client = client
+            async with self.deadline(start_timeout) as startup, client, anyio.create_task_group() as tasks:
+                tasks.start_soon(self._listen, client)
+                startup.reschedule(None)
+                self._is_starting, self._client = False, client
                 self._settled.set()
                 await self._ending.wait()
+                tasks.cancel_scope.cancel()
         finally:
-            self._startup = None
+            self._is_starting = False
+
+    async def _take_notification(self, message: object) -> None:
+        from mcp.types import ToolListChangedNotification
+
+        self._revision.number += isinstance(message, ToolListChangedNotification)
+
+    async def _listen(self, client: Client) -> None:
+        """In the modern protocol, a server reports changes only to a client that subscribes."""
+        from mcp import MCPError
+        from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+        tools = client.server_capabilities.tools
+        while tools and tools.list_changed and client.protocol_version in MODERN_PROTOCOL_VERSIONS:
+            try:
+                async with client.listen(tools_list_changed=True) as changes:
+                    self._revision.number += 1  # a change before this moment was missed
+                    async for _change in changes:
+                        self._revision.number += 1
+            except Exception as error:  # tools are still listed for each run
+                if type(error) is MCPError:
+                    return
+            await asyncio.sleep(_LISTEN_AGAIN_SECONDS)
 
     @asynccontextmanager
     async def _watched(self) -> AsyncIterator[Any]:
@@ -137,7 +205,8 @@ class Connection:
             if self._client is not None:
                 self._ending.set()
 
-        async with self._endpoint.open(self._state) as (incoming, outgoing), anyio.create_task_group() as tasks:
+        transport = self._endpoint.open(self._state, self._auth)
+        async with transport as (incoming, outgoing), anyio.create_task_group() as tasks:
             sender, receiver = anyio.create_memory_object_stream[Any]()
             tasks.start_soon(relay)
             with receiver:
@@ -152,3 +221,19 @@ def root_cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error.__cause__ or error if isinstance(error, ConnectionClosedError) else error
+
+
+def is_loss(error: Exception) -> bool:
+    from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+    return isinstance(error, ConnectionClosedError | SessionNotFoundError)
+
+
+def never_arrived(error: Exception) -> bool:
+    import httpx2
+    from mcp.client.oauth import OAuthError
+    from mcp.shared.exceptions import SessionNotFoundError
+
+    if isinstance(cause := root_cause(error), httpx2.ConnectError | httpx2.ConnectTimeout):
+        return cause.request.method == "POST"  # a GET tries to resume the answer to a request that did arrive
+    return isinstance(error, OAuthError) or isinstance(cause, SessionNotFoundError)

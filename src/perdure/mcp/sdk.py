@@ -19,6 +19,7 @@ def _import_sdk() -> None:
     require_sdk()
     importlib.import_module("mcp")
     importlib.import_module("mcp.client.sse")
+    importlib.import_module("mcp.client.oauth")
     # It logs a traceback for each stray line that a server prints, which with no handler would reach the terminal.
     logging.getLogger("mcp").addHandler(logging.NullHandler())
 

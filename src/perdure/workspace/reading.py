@@ -13,7 +13,7 @@ from perdure.types.errors import ToolError
 from perdure.types.media import sniff
 from perdure.types.text import clean
 from perdure.workspace.base import BuiltInTool, Inputs, current_call, entry_point
-from perdure.workspace.standalone.text import HEAD_BYTES, decode
+from perdure.workspace.standalone.text import HEAD_BYTES, stream
 
 PAGE_CHARACTERS = 40_000
 _COUNTED_BYTES = 32 << 20  # a longer file is not read to its end just to say how many lines it has
@@ -55,7 +55,8 @@ class ReadFileTool(BuiltInTool[ReadFileInput, FileContent]):
             head = file.read(HEAD_BYTES)
             if (media_type := sniff(head)) in _MEDIA_MEGABYTES:
                 return _read_media(file, name, size, media_type)
-            if (pieces := decode(head, file.read)) is None:
+            file.seek(0)
+            if (pieces := stream(file)) is None:
                 raise ToolError(f"{inputs.path} is a binary file ({media_type or 'unknown type'}, {size:,} bytes).")
             text = clean(_page(_until(current_call().should_stop, pieces), inputs, count=size <= _COUNTED_BYTES))
         if language := _LANGUAGES.get(name.lower().rpartition(".")[2]):

@@ -2,15 +2,18 @@
 
 Bytes that are not UTF-8 are decoded to lone surrogates, which lose nothing, and shown as Windows-1252, whose letters
 are Latin-1's. So a file can be read as a stream, with no look ahead to settle its encoding.
+The standard library decodes. `detect` is for edits, which must write back the very mark and byte order that they found.
 """
 
 import codecs
 import io
+import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import BinaryIO
 
 HEAD_BYTES = 8192
-CHUNK_BYTES = 1 << 18
+_PIECE_CHARACTERS = 1 << 18
 
 _BOMS = (
     (codecs.BOM_UTF8, "utf-8"),
@@ -54,18 +57,20 @@ def legible(text: str) -> str:
     return text if text.isascii() or not STRAY.search(text) else text.translate(LEGACY_LETTERS)
 
 
-def decode(head: bytes, read: Callable[[int], bytes]) -> Iterator[str] | None:
-    """The text of a file in pieces, with LF line endings, given its first bytes and a way to read on. None: binary."""
-    if (detected := detect(head)) is None:
+def decode(data: bytes) -> str:
+    """The text of a whole file that is only read, with LF line endings."""
+    return "".join(_pieces(io.BytesIO(data), json.detect_encoding(data)))
+
+
+def stream(file: BinaryIO) -> Iterator[str] | None:
+    """The text of a file that may be edited next, in pieces, exactly as the edit will see it. None if it is binary."""
+    if (detected := detect(file.read(HEAD_BYTES))) is None:
         return None
     bom, encoding = detected
-    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape" if encoding == "utf-8" else "replace")
-    lines = io.IncrementalNewlineDecoder(decoder, translate=True)
+    file.seek(len(bom))
+    return _pieces(file, encoding)
 
-    def pieces() -> Iterator[str]:
-        yield legible(lines.decode(head[len(bom) :]))
-        while data := read(CHUNK_BYTES):
-            yield legible(lines.decode(data))
-        yield legible(lines.decode(b"", final=True))
 
-    return filter(None, pieces())
+def _pieces(file: BinaryIO, encoding: str) -> Iterator[str]:
+    with io.TextIOWrapper(file, encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace") as text:
+        yield from map(legible, iter(lambda: text.read(_PIECE_CHARACTERS), ""))

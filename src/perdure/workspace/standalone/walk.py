@@ -5,10 +5,9 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 
 from .patterns import IgnoreFile
-from .text import HEAD_BYTES, decode, detect
+from .text import HEAD_BYTES, detect, stream
 
 MAX_DEPTH = 100
 MAX_IGNORE_CHARACTERS = 1 << 20
@@ -62,11 +61,8 @@ def is_binary(name: str, folder: int) -> bool:
 
 def read_text(name: str, folder: int) -> Iterator[str]:
     """The text of a file in pieces. Nothing if it is binary."""
-    descriptor = open_file(name, folder)
-    try:
-        yield from decode(os.read(descriptor, HEAD_BYTES), partial(os.read, descriptor)) or ()
-    finally:
-        os.close(descriptor)
+    with open(open_file(name, folder), "rb") as file:
+        yield from stream(file) or ()
 
 
 def _add_rules(rules: Rules, folder: int, prefix: str) -> Rules:
