@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.support.needs import ROOT
 
 RECORD = Path(__file__).with_name("public_api.txt")
-PUBLIC = ("", ".cluster", ".events", ".mcp", ".models", ".outputs", ".server", ".testing", ".workspace")
+PUBLIC = ("", ".cluster", ".events", ".mcp", ".models", ".outputs", ".server", ".testing", ".toolsets", ".workspace")
 MADE_BY_PERDURE = {"Projection", "Run", "Session", "Snapshot"}
 # Members that the manual does not describe, and that perdure's own modules share.
 INTERNAL = {"native_output_models", "presets", "protocol_media", "route", "service", "takes", "writer"}
