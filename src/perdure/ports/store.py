@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from perdure.journal.due import Due
 from perdure.journal.entries import Entry, InboxItem, SessionStatus
+from perdure.ports.operations import Operations
 from perdure.types.errors import LeaseLostError, NotFoundError, SessionError, StoreError
 from perdure.types.text import now_ms
 
@@ -102,7 +103,7 @@ class Tail(Struct, frozen=True):
     reserved: dict[str, str] = field(default_factory=dict)  # the tokens of the live reservations, by run id
 
 
-class Store(Protocol):
+class Store(Operations, Protocol):
     """Journals, inboxes and leases. Entries are numbered from 1. Every method is atomic.
 
     A method that names a session that does not exist raises `NotFoundError`, unless it says otherwise.

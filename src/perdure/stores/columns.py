@@ -8,7 +8,7 @@ import msgspec
 from perdure.journal.due import Due, due_of, may_wake
 from perdure.journal.entries import InboxItem
 from perdure.ports.store import Claim, SessionInfo
-from perdure.stores.labels import labels
+from perdure.stores.labels import labels, tags
 
 INFO = "id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms"
 DUE = "due_ms, due_program, due_run"
@@ -31,6 +31,11 @@ def due_columns(due: Due | None) -> DueColumns:
 def item_columns(item: InboxItem) -> DueColumns:
     """The run that an inbox item asks for. One that may wake a parked run has only a time."""
     return (item.at, None, None) if may_wake(item) else due_columns(due_of(item))
+
+
+def tags_column(info: SessionInfo) -> str:
+    """Usage is recorded under the outermost session's, so the others need none."""
+    return "{}" if info.parent else msgspec.json.encode(tags(info.metadata)).decode()
 
 
 def skipped_labels(claim: Claim) -> list[str]:

@@ -6,13 +6,14 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
 from perdure.journal.due import Due, due_of, may_wake
 from perdure.journal.entries import Entry, InboxItem, RunEnded, RunStarted, Steered, key_of
+from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.ports.store import (
     DUE_WORK,
     Change,
@@ -32,6 +33,7 @@ from perdure.ports.store import (
     room_for,
 )
 from perdure.stores.labels import labels
+from perdure.stores.memory_records import Records
 from perdure.stores.watchers import Watchers
 from perdure.types.text import now_ms
 
@@ -46,7 +48,9 @@ class _Hold(NamedTuple):
 
 
 class _Session:
-    def __init__(self, new: NewSession) -> None:
+    def __init__(self, new: NewSession, n: int, parent: "_Session | None") -> None:
+        self.n = n
+        self.root: _Session | None = parent and (parent.root or parent)  # the outermost session, for the others
         self.info = replace(_own_copy(new.info), entries=len(new.entries))
         self.entries: list[Entry] = []
         self.keys: dict[str, int] = {}
@@ -93,6 +97,15 @@ class _Session:
         is_skipped = skipped and not skipped.isdisjoint(labels(self.info.metadata))
         return self.claimed_until <= claim.now_ms and not (is_held or is_skipped)
 
+    def is_idle(self, purge: Purge) -> bool:
+        if self.info.updated_ms >= purge.before_ms or (self.lease and self.lease.is_live):
+            return False
+        if self.root:
+            return purge.unfinished or self.info.status not in ("paused", "waiting")
+        if any(may_wake(item) and item.at >= purge.before_ms for item in self.inbox.values()):
+            return False
+        return purge.unfinished or not (self.due or self.waiting[Steered])
+
     def matches(self, query: Query) -> bool:
         info = self.info
         has_work = info.status == "running" or any(type(item) is not Steered for item in self.inbox.values())
@@ -110,6 +123,8 @@ class _Session:
 class MemoryStore(Store):
     def __init__(self) -> None:
         self._sessions: dict[str, _Session] = {}
+        self._numbers = count(1)
+        self._records = Records()
         self._offers: dict[str, tuple[_Hold, Sequence[str]]] = {}
         self._lock = threading.Lock()
         self._watchers: Watchers[Change] = Watchers()
@@ -124,7 +139,10 @@ class MemoryStore(Store):
         with self._lock:
             if len({new.info.id for new in sessions if new.info.id not in self._sessions}) < len(sessions):
                 return False
-            self._sessions.update({new.info.id: _Session(new) for new in sessions})
+            for new in sessions:
+                session = _Session(new, next(self._numbers), self._sessions.get(new.info.parent or ""))
+                self._sessions[new.info.id] = session
+                self._records.add(session.info, (session.root or session).info.metadata, new.entries, None)
         if any(new.due for new in sessions):
             self._watchers.notify(DUE_WORK, "inbox")
         return True
@@ -149,13 +167,17 @@ class MemoryStore(Store):
     async def delete(self, session_id: str) -> None:
         with self._lock:
             self._get(session_id)
-            doomed = {session_id}
-            for one in self._sessions.values():  # a parent comes before its children
-                if one.info.parent in doomed:
-                    doomed.add(one.info.id)
-            for doomed_id in doomed:
-                del self._sessions[doomed_id]
+            self._delete([session_id])
         self._watchers.notify(session_id, "inbox")
+
+    def _delete(self, session_ids: Iterable[str]) -> None:
+        doomed = set(session_ids)
+        for one in self._sessions.values():  # a parent comes before its children
+            if one.info.parent in doomed:
+                doomed.add(one.info.id)
+        self._records.forget(doomed)
+        for doomed_id in doomed:
+            del self._sessions[doomed_id]
 
     async def read(self, session_id: str, seqs: Sequence[int]) -> list[Entry]:
         entries = self._get(session_id).entries
@@ -272,6 +294,7 @@ class MemoryStore(Store):
             for key in commit.taken:
                 session.take(key)
             session.extend(commit.entries)
+            self._records.add(session.info, (session.root or session).info.metadata, commit.entries, commit.head)
             session.snapshot = commit.snapshot or session.snapshot
             session.info = replace(
                 session.info,
@@ -285,6 +308,34 @@ class MemoryStore(Store):
                 session.update_due(session.inbox.values())
         self._watchers.notify(lease.session_id, "journal")
         return session.inbox_version
+
+    async def runs(self, query: RunQuery) -> list[RunInfo]:
+        with self._lock:
+            return self._records.runs(query, lambda session_id: ((one := self._get(session_id)).root or one).info)
+
+    async def usage(self, query: UsageQuery) -> list[UsageRow]:
+        with self._lock:
+            return self._records.usage(query, (one.info for one in self._sessions.values()))
+
+    async def purge(self, purge: Purge) -> Purged:
+        wanted = Query(metadata=purge.metadata)
+        with self._lock:  # all in one batch, since each takes a look at every session
+            busy = {one.root or one for one in self._sessions.values() if not one.is_idle(purge)}
+            idle = [one for one in self._sessions.values() if one.n > purge.after and one not in busy]
+            session_ids = [one.info.id for one in idle if one.matches(wanted)]
+            self._delete([] if purge.dry_run else session_ids)
+        for session_id in () if purge.dry_run else session_ids:
+            self._watchers.notify(session_id, "inbox")
+        return Purged(session_ids, idle[-1].n if idle else purge.after)
+
+    async def backlog(self, now_ms: int) -> Backlog:
+        with self._lock:
+            outermost = [one for one in self._sessions.values() if not one.info.parent]
+        dues = [one.due for one in outermost if one.due and not (one.lease and one.lease.is_live)]
+        oldest = min((due.at_ms or 0 for due in dues if due.has_come(now_ms)), default=None)
+        statuses = Counter(one.info.status for one in outermost)
+        unknown = sum(len(run.unknown) for run in await self.runs(RunQuery(unknown=True, limit=2**31)))
+        return Backlog(oldest, statuses["paused"], statuses["waiting"], unknown)
 
     def watch(self, session_id: str, notify: Callable[[Change], None]) -> Callable[[], None]:
         return self._watchers.add(session_id, notify)

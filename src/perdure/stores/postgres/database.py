@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import psycopg
@@ -30,6 +31,13 @@ _REMEDIES = {
 async def rows(db: Connection, sql: str, values: Sequence[Any] = ()) -> list[Any]:
     cursor = await db.execute(sql.encode(), values, binary=True)
     return await cursor.fetchall() if cursor.rownumber is not None else []
+
+
+@asynccontextmanager
+async def transaction(db: Connection) -> AsyncIterator[None]:
+    async with db.transaction():
+        await db.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")  # so a frozen client holds no lock
+        yield
 
 
 async def is_pooled(db: Connection) -> bool:

@@ -10,7 +10,18 @@ from perdure.ports.store import Query, SessionInfo, Tail, lost_entries, no_such_
 from perdure.stores.columns import DUE, INFO, read_due, read_info
 from perdure.stores.labels import labels
 from perdure.stores.postgres.database import Connection, rows
+from perdure.stores.reports import STEP, Dialect, has_labels
 
+DIALECT = Dialect(
+    schema="perdure.",
+    tag="(tags ->> ?::text)",
+    is_unsummed="NOT is_summed",
+    unknown_calls="""(
+        SELECT json_agg(json_build_array(call_id, name, seq))::text
+        FROM perdure.unknown_calls WHERE session = s.n AND run = r.n
+    )""",
+    is_step=f"strpos(s.id, '{STEP}') > 0",
+)
 _UNFINISHED = """n IN (
     SELECT n FROM perdure.sessions WHERE status = 'running' AND parent IS NULL
     UNION SELECT session FROM perdure.inbox WHERE type != 'steered'
@@ -87,15 +98,15 @@ def listing(query: Query, before: int | None = None) -> tuple[str, list[Any]]:
     ]
     given += [("due_ms <= %s", query.due_by)]
     given += [("due_program = ANY (%s::text[])", None if query.programs is None else list(query.programs))]
-    given += [("n IN (SELECT session FROM perdure.labels WHERE label = %s)", one) for one in labels(query.metadata)]
     pairs = [pair for pair in (*given, ("n < %s", before)) if pair[1] is not None]
-    conditions = [condition for condition, _ in pairs]
+    labelled = has_labels(DIALECT, "s.n", labels(query.metadata))
+    conditions = [*(condition for condition, _ in pairs), labelled.sql.replace("?", "%s")]
     if query.parent is None:
         conditions.append("parent IS NULL")
     if query.unfinished:
         conditions.append(_UNFINISHED if query.parent is None else _UNFINISHED_CHILD)
     sql = f"SELECT {INFO} FROM perdure.sessions s WHERE {' AND '.join(conditions)} ORDER BY n DESC LIMIT %s"
-    return sql, [*(value for _, value in pairs), query.limit]
+    return sql, [*(value for _, value in pairs), *labelled.values, query.limit]
 
 
 async def sessions(db: Connection, query: Query) -> list[SessionInfo]:

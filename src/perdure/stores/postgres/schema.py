@@ -7,9 +7,10 @@ from typing import Any
 from psycopg import AsyncConnection
 from psycopg.errors import DeadlockDetected
 
+from perdure.journal import codec
 from perdure.journal.entries import FORMAT
-from perdure.stores.backfill import readable_items, stored_due
-from perdure.stores.columns import INFO, due_columns, item_columns, read_info
+from perdure.stores.backfill import readable_items, work_out
+from perdure.stores.columns import INFO, due_columns, item_columns, read_info, tags_column
 from perdure.types.errors import StoreError
 
 _LOCK = 0x50524455  # "PRDU"
@@ -24,12 +25,16 @@ SET LOCAL statement_timeout = 0;
 SET LOCAL lock_timeout = 0;
 SET LOCAL idle_in_transaction_session_timeout = '5min'
 """
-_MAY_BE_DUE = f"""
+_WHOLE_SESSIONS = f"""
 SELECT n, ARRAY(SELECT body FROM perdure.entries WHERE session = s.n ORDER BY seq),
     ARRAY(SELECT ARRAY[key, body] FROM perdure.inbox WHERE session = s.n ORDER BY n), {INFO}
-FROM perdure.sessions s WHERE status IN ('running', 'paused') OR n IN (SELECT session FROM perdure.inbox)
+FROM perdure.sessions s ORDER BY n
 """
 _SET_DUE = "SET due_ms = %s, due_program = %s, due_run = %s"
+_FILL_SESSION = f"""
+UPDATE perdure.sessions {_SET_DUE}, tags = %s, root = (SELECT coalesce(root, n) FROM perdure.sessions WHERE id = %s)
+WHERE n = %s
+"""
 
 
 async def set_up(db: AsyncConnection[Any], shown: str) -> str:
@@ -66,10 +71,10 @@ async def _migrate(db: AsyncConnection[Any], shown: str) -> None:
             await db.execute("LOCK TABLE perdure.sessions")  # every write starts there
         for number in range(version + 1, FORMAT + 1):
             await _run_script(db, f"migrations/{number}.sql")
-        for name in ("sessions", "leases"):
+        for name in ("sessions", "leases", "recording"):
             await _run_script(db, f"functions/{name}.sql")
         if version == 1:
-            await _fill_in_due(db)
+            await _fill_in(db)
         record = "UPDATE perdure.store SET format = %s" if is_set_up else "INSERT INTO perdure.store VALUES (%s)"
         await db.execute(record, [FORMAT])
 
@@ -78,17 +83,23 @@ async def _run_script(db: AsyncConnection[Any], name: str) -> None:
     await db.execute(files(__package__).joinpath(name).read_bytes())
 
 
-async def _fill_in_due(db: AsyncConnection[Any]) -> None:
+async def _fill_in(db: AsyncConnection[Any]) -> None:
+    """Works out from each journal what format 2 keeps beside it. A parent comes before its children."""
+    await db.execute("SET LOCAL enable_seqscan = off; SET LOCAL jit = off")  # the new tables are planned while empty
     async with db.cursor("sessions") as sessions, db.cursor() as writer:
-        await sessions.execute(_MAY_BE_DUE)
+        await sessions.execute(_WHOLE_SESSIONS)
         while batch := await sessions.fetchmany(50):
-            dues, items = [], []
-            for n, bodies, waiting, *info in batch:
-                inbox = readable_items(waiting)
+            items, filled, runs = [], [], []
+            for n, bodies, waiting, *columns in batch:
+                info, inbox = read_info(columns), readable_items(waiting)
+                due, changes = work_out(info, bodies, inbox)
                 items += [(*item_columns(item), n, key) for key, item in inbox.items()]
-                dues.append((*due_columns(stored_due(read_info(info), bodies, inbox)), n))
+                filled.append((*due_columns(due), tags_column(info), info.parent, n))
+                runs.append((n, codec.to_json(changes).decode()))
             await writer.executemany(f"UPDATE perdure.inbox {_SET_DUE} WHERE session = %s AND key = %s", items)
-            await writer.executemany(f"UPDATE perdure.sessions {_SET_DUE} WHERE n = %s", dues)
+            await writer.executemany(_FILL_SESSION, filled)
+            await writer.executemany("SELECT perdure.record_runs(%s, %s, false)", runs)
+    await db.execute("ANALYZE perdure.sessions, perdure.runs, perdure.requests, perdure.usage_days")
 
 
 async def _row(db: AsyncConnection[Any], sql: str) -> Any:

@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from perdure.journal.entries import Entry, InboxItem
+from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.ports.store import (
     DUE_WORK,
     Change,
@@ -29,7 +30,7 @@ from perdure.ports.store import (
     no_such_session,
 )
 from perdure.stores.holds import Hold, ended_runs, hold_of
-from perdure.stores.postgres import reads, writes
+from perdure.stores.postgres import operations, reads, writes
 from perdure.stores.postgres.address import parse
 from perdure.stores.postgres.database import rows
 from perdure.stores.postgres.thread import DatabaseThread, is_being_cancelled
@@ -103,7 +104,7 @@ class PostgresStore(Store):
         await self._write(session_id, writes.set_metadata(session_id, metadata), None)
 
     async def delete(self, session_id: str) -> None:
-        await self._write(session_id, writes.delete(session_id), "inbox")
+        await self._write(session_id, writes.delete([session_id]), "inbox")
 
     async def read(self, session_id: str, seqs: Sequence[int]) -> list[Entry]:
         return await self._run(reads.read, session_id, seqs)
@@ -189,6 +190,21 @@ class PostgresStore(Store):
             raise lease_lost(lease.session_id)
         self._thread.leases.holds.forget_reservations(lease.session_id, ended_runs(commit.entries))
         return int(version)
+
+    async def runs(self, query: RunQuery) -> list[RunInfo]:
+        return await self._run(operations.runs, query)
+
+    async def usage(self, query: UsageQuery) -> list[UsageRow]:
+        return await self._run(operations.usage, query)
+
+    async def purge(self, purge: Purge) -> Purged:
+        purged = await self._run_on_holds(operations.purge, purge)
+        for session_id in () if purge.dry_run else purged.session_ids:
+            self._thread.soon(self._thread.notifier.announce, session_id, "inbox")
+        return purged
+
+    async def backlog(self, now_ms: int) -> Backlog:
+        return await self._run_on_holds(operations.backlog, now_ms)
 
     def watch(self, session_id: str, notify: Callable[[Change], None]) -> Callable[[], None]:
         return self._subscribe(session_id, self._watchers.add(session_id, notify))

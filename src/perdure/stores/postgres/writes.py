@@ -11,10 +11,11 @@ from perdure.journal import codec
 from perdure.journal.due import Due
 from perdure.journal.entries import FORMAT, Entry, InboxItem, RunStarted, key_of
 from perdure.ports.store import Claim, Claimed, Commit, Lease, NewSession, Reservation, room_for
-from perdure.stores.columns import DUE, INFO, due_columns, item_columns, read_info, skipped_labels
+from perdure.stores.activity import RunChange, changes_in, changes_since_creation
+from perdure.stores.columns import DUE, INFO, due_columns, item_columns, read_info, skipped_labels, tags_column
 from perdure.stores.holds import Hold, ended_runs
-from perdure.stores.labels import labels
-from perdure.stores.postgres.database import Connection, rows
+from perdure.stores.labels import labels, tags
+from perdure.stores.postgres.database import Connection, rows, transaction
 from perdure.types.text import now_ms
 
 T = TypeVar("T")
@@ -59,6 +60,10 @@ def _journal(entries: Sequence[Entry], media: dict[str, bytes]) -> tuple[Any, ..
     return run_agent, _array(map(key_of, entries)), _bodies(entries, media)
 
 
+def _changes(changes: list[RunChange]) -> str | None:
+    return codec.to_json(changes).decode() if changes else None
+
+
 def _files(media: dict[str, bytes]) -> tuple[Any, ...]:
     return _array(media), _array(media.values())
 
@@ -71,7 +76,7 @@ def create(new: NewSession) -> Call:
         _request(),
         *(info.id, info.agent, info.status, codec.to_json(info.metadata).decode(), info.parent),
         *(min(info.total_tokens, 2**63 - 1), info.created_ms, info.updated_ms, _array(labels(info.metadata))),
-        *due_columns(new.due),
+        *(tags_column(info), _changes(changes_since_creation(new.entries, info.created_ms)), *due_columns(new.due)),
         *_journal(new.entries, media),
         *(_array(new.inbox), _array(item.event_type for item in items), _bodies(items, media)),
         *(_array(row[column] for row in asked) for column in range(3)),
@@ -80,11 +85,12 @@ def create(new: NewSession) -> Call:
 
 
 def set_metadata(session_id: str, metadata: dict[str, Any]) -> Call:
-    return _call("set_metadata", session_id, codec.to_json(metadata).decode(), _array(labels(metadata)))
+    texts = (codec.to_json(value).decode() for value in (metadata, tags(metadata)))
+    return _call("set_metadata", session_id, *texts, _array(labels(metadata)))
 
 
-def delete(session_id: str) -> Call:
-    return _call("delete_session", _request(), session_id)
+def delete(session_ids: list[str]) -> Call:
+    return _call("delete_sessions", _request(), session_ids)
 
 
 def post(session_id: str, key: str, item: InboxItem, reservation: Reservation | None, owner: Owner) -> Call:
@@ -106,6 +112,7 @@ def append(lease: Lease, commit: Commit) -> Call:
         *(lease.session_id, lease.epoch, commit.head, _array(commit.taken)),
         *(commit.status, min(commit.total_tokens, 2**63 - 1), now_ms(), commit.snapshot),
         *(*due_columns(commit.due), commit.inbox_version, _array(ended_runs(commit.entries))),
+        _changes(changes_in(commit.entries, commit.head)),
         *_journal(commit.entries, media),
         *_files(media),
     )
@@ -152,8 +159,7 @@ async def one(db: Connection, call: Call) -> Any:
 async def all_or_none(db: Connection, calls: Sequence[Call]) -> bool:
     if len(calls) == 1:
         return bool(await one(db, calls[0]))
-    async with db.transaction():
-        await db.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")  # so a frozen client holds no lock
+    async with transaction(db):
         for call in calls:
             if not await one(db, call):
                 raise Rollback

@@ -33,13 +33,13 @@ FROM json_each(?)
 """
 
 
-def _is_leased(session_id: str, epoch: str | None, is_live: Callable[[str, Hold], bool]) -> bool:
+def is_leased(session_id: str, epoch: str | None, is_live: Callable[[str, Hold], bool]) -> bool:
     return epoch is not None and is_live(epoch.partition(".")[0], Hold("lease", epoch, session_id))
 
 
 def acquire(db: Connection, session_id: str, owners: Owners, loop: asyncio.AbstractEventLoop) -> Lease | None:
     n, last = session_row(db, session_id, "n, epoch")
-    if _is_leased(session_id, last, owners.liveness()):
+    if is_leased(session_id, last, owners.liveness()):
         return None
     follows_crash = last is not None and not owners.holds.was_let_go(Hold("lease", last, session_id))
     lease = Lease(session_id, f"{owners.own_name()}.{os.urandom(6).hex()}", follows_crash)
@@ -90,7 +90,7 @@ def claim(db: Connection, claim: Claim, owners: Owners) -> Claimed:
         with closing(db.execute(_CANDIDATES, values)) as rows:
             for due_ms, n, session_id, epoch, run_id, token, owner in rows:
                 is_reserved = token is not None and is_live(owner, Hold("reservation", token, session_id, run_id))
-                if not (is_reserved or _is_leased(session_id, epoch, is_live)):
+                if not (is_reserved or is_leased(session_id, epoch, is_live)):
                     yield due_ms, n
 
     taken = json_text([n for _, n in islice(heapq.merge(*map(free, set(claim.programs))), claim.limit)])

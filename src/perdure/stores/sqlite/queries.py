@@ -10,8 +10,19 @@ from perdure.ports.store import Query, SessionInfo, Tail, lost_entries, no_such_
 from perdure.stores.columns import DUE, INFO, read_due, read_info
 from perdure.stores.holds import Hold
 from perdure.stores.labels import labels
+from perdure.stores.reports import STEP, Dialect, has_labels
 from perdure.stores.sqlite.owners import Owners
+from perdure.stores.sqlite.recording import SUMMED_TOGETHER
 
+DIALECT = Dialect(
+    schema="",
+    tag="json_extract(tags, '$.\"' || ? || '\"')",
+    is_unsummed=f"n > (SELECT max(n) FROM requests) / {SUMMED_TOGETHER} * {SUMMED_TOGETHER}",
+    unknown_calls="""(
+        SELECT json_group_array(json_array(call_id, name, seq)) FROM unknown_calls WHERE session = s.n AND run = r.n
+    )""",
+    is_step=f"instr(s.id, '{STEP}')",
+)
 _UNFINISHED = """n IN (
     SELECT n FROM sessions WHERE parent IS ? AND status = 'running'
     UNION ALL SELECT session FROM inbox WHERE type != 'steered'
@@ -45,7 +56,6 @@ def info(db: Connection, session_id: str) -> SessionInfo | None:
 
 def listing(db: Connection, query: Query) -> tuple[str, list[Any]]:
     conditions: list[tuple[str, Any]] = [("parent IS ?", query.parent)]
-    conditions += [("n IN (SELECT session FROM labels WHERE label = ?)", label) for label in labels(query.metadata)]
     if query.status is not None:
         conditions.append(("status = ?", query.status))
     if query.agent is not None:
@@ -59,8 +69,9 @@ def listing(db: Connection, query: Query) -> tuple[str, list[Any]]:
     if query.due_by is not None:
         conditions.append((_DUE_BY if query.parent is None else "due_ms <= ?", query.due_by))
     where = " AND ".join(condition for condition, _ in conditions)
-    sql = f"SELECT {INFO} FROM sessions WHERE {where} ORDER BY n DESC LIMIT ?"
-    return sql, [*(value for _, value in conditions), query.limit]
+    labelled = has_labels(DIALECT, "s.n", labels(query.metadata))
+    sql = f"SELECT {INFO} FROM sessions s WHERE {where} AND {labelled.sql} ORDER BY n DESC LIMIT ?"
+    return sql, [*(value for _, value in conditions), *labelled.values, query.limit]
 
 
 def sessions(db: Connection, query: Query) -> list[SessionInfo]:

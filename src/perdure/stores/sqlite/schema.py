@@ -44,6 +44,7 @@ def connect(path: Path) -> sqlite3.Connection:
         _use_wal(db)
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
+        db.execute("PRAGMA secure_delete = ON")
         db.create_function(FENCE, 0, int)
         if version < FORMAT:
             with ExitStack() as stack:
@@ -57,6 +58,17 @@ def connect(path: Path) -> sqlite3.Connection:
         db.close()
         raise
     return db
+
+
+def empty_log(db: sqlite3.Connection, wait_ms: int) -> bool:
+    """Move the write-ahead log into the file, and cut it to nothing. False if that cannot be done just now."""
+    db.execute(f"PRAGMA busy_timeout = {wait_ms}")
+    try:
+        return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+    except sqlite3.OperationalError:
+        return False
+    finally:
+        db.execute(f"PRAGMA busy_timeout = {round(BUSY_SECONDS * 1000)}")
 
 
 def owners_folder(path: Path) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.journal.entries import Entry, InboxItem
+from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.ports.store import (
     DUE_WORK,
     Change,
@@ -22,7 +23,7 @@ from perdure.ports.store import (
     Tail,
 )
 from perdure.stores.holds import Hold, ended_runs, hold_of
-from perdure.stores.sqlite import leases, queries, writes
+from perdure.stores.sqlite import leases, operations, queries, writes
 from perdure.stores.sqlite.thread import Access, DatabaseThread
 from perdure.stores.watchers import Watchers
 from perdure.tools.threads import in_thread
@@ -51,7 +52,7 @@ class SqliteStore(Store):
         await self._submit(Access.SYNC, writes.set_metadata, session_id, metadata)
 
     async def delete(self, session_id: str) -> None:
-        await self._submit(Access.SYNC, writes.delete, session_id)
+        await self._submit(Access.ERASE, writes.delete, session_id)
         self._watchers.notify(session_id, "inbox")
 
     async def read(self, session_id: str, seqs: Sequence[int]) -> list[Entry]:
@@ -123,6 +124,22 @@ class SqliteStore(Store):
         self._owners.holds.forget_reservations(lease.session_id, ended_runs(commit.entries))
         self._watchers.notify(lease.session_id, "journal")
         return version
+
+    async def runs(self, query: RunQuery) -> list[RunInfo]:
+        return await self._submit(Access.READ, operations.runs, query)
+
+    async def usage(self, query: UsageQuery) -> list[UsageRow]:
+        return await self._submit(Access.READ, operations.usage, query)
+
+    async def purge(self, purge: Purge) -> Purged:
+        access = Access.READ if purge.dry_run else Access.ERASE
+        purged = await self._submit(access, operations.purge, purge, self._owners)
+        for session_id in () if purge.dry_run else purged.session_ids:
+            self._watchers.notify(session_id, "inbox")
+        return purged
+
+    async def backlog(self, now_ms: int) -> Backlog:
+        return await self._submit(Access.READ, operations.backlog, now_ms, self._owners)
 
     def watch(self, session_id: str, notify: Callable[[Change], None]) -> Callable[[], None]:
         stop = self._watchers.add(session_id, notify)

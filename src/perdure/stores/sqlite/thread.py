@@ -24,7 +24,7 @@ from msgspec import Struct
 from perdure.ports.store import DUE_WORK, Change
 from perdure.stores.sqlite import leases, queries
 from perdure.stores.sqlite.owners import Owners
-from perdure.stores.sqlite.schema import check_format, connect, explain, is_about_the_file
+from perdure.stores.sqlite.schema import check_format, connect, empty_log, explain, is_about_the_file
 from perdure.stores.watchers import Versions, Watchers
 from perdure.types.errors import AgentError
 
@@ -32,12 +32,14 @@ T = TypeVar("T")
 POLL_SECONDS = 0.05
 _IDLE_SECONDS = 5
 _BATCH = 500
+_ERASE_WAIT_MS = 100  # for other connections, after which the log is emptied in the background
 
 
 class Access(IntEnum):
     READ = 0
     WRITE = 1  # survives a killed process
     SYNC = 2  # survives a power cut
+    ERASE = 3  # also leaves no copy of what it deletes in the write-ahead log
 
 
 class _Job(Struct):
@@ -60,6 +62,7 @@ class DatabaseThread:
         self._stamp: object = None
         self._db: sqlite3.Connection | None = None
         self._syncs = True
+        self._must_empty_log = False
         self._reset()
         _threads.add(self)
 
@@ -97,11 +100,13 @@ class DatabaseThread:
                 with self._using_db, suppress(sqlite3.Error, OSError, AgentError):  # a job will meet it, and report it
                     self._end_holds()
                     self._notice_changes()
+                    self._must_empty_log = self._must_empty_log and not empty_log(self._connection(), 0)
             if now - last_tidy >= _IDLE_SECONDS:
                 last_tidy = now
                 self._watchers.drop_closed_loops()
             with self._starting:  # an idle store has no thread, so one that is dropped is freed
-                if now - last_job > _IDLE_SECONDS and self._jobs.empty() and not (self._watchers or self.owners.holds):
+                has_duties = self._watchers or self.owners.holds or self._must_empty_log
+                if now - last_job > _IDLE_SECONDS and self._jobs.empty() and not has_duties:
                     self._running = False
                     return
 
@@ -158,7 +163,7 @@ class DatabaseThread:
 
     def _transact(self, db: sqlite3.Connection, jobs: list[_Job]) -> None:
         access = max(job.access for job in jobs)
-        if access is not Access.READ and self._syncs != (access is Access.SYNC):
+        if access is not Access.READ and self._syncs != (access >= Access.SYNC):
             self._syncs = not self._syncs
             db.execute(f"PRAGMA synchronous = {'FULL' if self._syncs else 'NORMAL'}")
         db.execute("BEGIN" if access is Access.READ else "BEGIN IMMEDIATE")
@@ -170,6 +175,8 @@ class DatabaseThread:
             except AgentError as error:
                 job.error = error
         db.execute("COMMIT")
+        if access is Access.ERASE:
+            self._must_empty_log = not empty_log(db, _ERASE_WAIT_MS)
 
     def _disconnect(self) -> None:
         db, self._db = self._db, None
@@ -182,6 +189,7 @@ class DatabaseThread:
         with self._using_db:
             self._disconnect()
             self.owners.close()
+            self._must_empty_log = False
         self._jobs.put(None)
 
     def before_fork(self) -> None:

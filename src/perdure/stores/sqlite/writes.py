@@ -18,12 +18,14 @@ from perdure.ports.store import (
     no_such_session,
     room_for,
 )
-from perdure.stores.columns import DUE, INFO, DueColumns, due_columns, item_columns
+from perdure.stores.activity import changes_in, changes_since_creation
+from perdure.stores.columns import DUE, INFO, DueColumns, due_columns, item_columns, tags_column
 from perdure.stores.holds import ended_runs
-from perdure.stores.labels import labels
+from perdure.stores.labels import labels, tags
 from perdure.stores.sqlite import leases
 from perdure.stores.sqlite.owners import Owners
 from perdure.stores.sqlite.queries import info, json_text, session_row
+from perdure.stores.sqlite.recording import ROOT_OF, record
 from perdure.types.text import now_ms
 
 _ACTIVE = ("running", "paused", "waiting")
@@ -84,11 +86,12 @@ def create(db: Connection, sessions: Sequence[NewSession]) -> bool:
         return False
     for new in sessions:
         row = msgspec.structs.asdict(new.info) | {"metadata": json_text(new.info.metadata), "entries": len(new.entries)}
-        sql = f"INSERT INTO sessions ({INFO}, {DUE}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-        n = db.execute(sql, [*row.values(), *due_columns(new.due)]).lastrowid
+        sql = f"INSERT INTO sessions ({INFO}, {DUE}, tags, root) VALUES ({'?, ' * 13}{ROOT_OF})"
+        n = db.execute(sql, [*row.values(), *due_columns(new.due), tags_column(new.info), new.info.parent]).lastrowid
         assert n is not None
         _label(db, n, new.info.metadata)
         _add_entries(db, n, 0, new.entries)
+        record(db, n, changes_since_creation(new.entries, new.info.created_ms), is_imported=True)
         for key, item in new.inbox.items():
             _add_to_inbox(db, n, key, item)
     return True
@@ -96,7 +99,8 @@ def create(db: Connection, sessions: Sequence[NewSession]) -> bool:
 
 def set_metadata(db: Connection, session_id: str, metadata: dict[str, Any]) -> None:
     (n,) = session_row(db, session_id)
-    db.execute("UPDATE sessions SET metadata = ? WHERE n = ?", (json_text(metadata), n))
+    values = (json_text(metadata), json_text(tags(metadata)), n)
+    db.execute("UPDATE sessions SET metadata = ?, tags = ? WHERE n = ?", values)
     db.execute("DELETE FROM labels WHERE session = ?", (n,))
     _label(db, n, metadata)
 
@@ -110,7 +114,7 @@ def delete(db: Connection, session_id: str) -> None:
         " AND NOT EXISTS (SELECT 1 FROM media_uses WHERE hash = media.hash AND session != :n)",
         {"n": n},
     )
-    for table in ("labels", "entries", "inbox", "snapshots", "media_uses", "reservations"):
+    for table in ("labels", "entries", "inbox", "snapshots", "media_uses", "reservations", "runs", "unknown_calls"):
         db.execute(f"DELETE FROM {table} WHERE session = ?", (n,))
     db.execute("DELETE FROM sessions WHERE n = ?", (n,))
 
@@ -160,6 +164,7 @@ def append(db: Connection, lease: Lease, commit: Commit) -> int:
             raise lease_lost(lease.session_id)
         db.executemany("DELETE FROM inbox WHERE session = ? AND key = ?", taken)
     _add_entries(db, n, commit.head, commit.entries)
+    record(db, n, changes_in(commit.entries, commit.head))
     changes = "head = ?, total_tokens = ?, updated_ms = ?"
     values: list[Any] = [commit.head + len(commit.entries), min(commit.total_tokens, 2**63 - 1), now_ms()]
     if status != commit.status:  # so that its index is written only when it changes

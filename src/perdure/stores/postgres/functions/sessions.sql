@@ -34,8 +34,8 @@ END $$;
 
 CREATE OR REPLACE FUNCTION perdure.create_session(
     _format integer, _request text, _id text, _agent text, _status text, _metadata text, _parent text,
-    _total_tokens bigint, _created_ms bigint, _updated_ms bigint, _labels text[], _due_ms bigint, _due_program text,
-    _due_run text, _run_agent text, _keys text[], _bodies text[], _inbox_keys text[], _inbox_types text[],
+    _total_tokens bigint, _created_ms bigint, _updated_ms bigint, _labels text[], _tags text, _changes text,
+    _due_ms bigint, _due_program text, _due_run text, _run_agent text, _keys text[], _bodies text[], _inbox_keys text[], _inbox_types text[],
     _inbox_bodies text[], _inbox_due_ms bigint[], _inbox_programs text[], _inbox_runs text[], _hashes text[],
     _files bytea[]
 ) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -45,10 +45,11 @@ BEGIN
     PERFORM perdure.begin_write(_format);
     INSERT INTO perdure.sessions (
         id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms, due_ms, due_program, due_run,
-        run_agent
+        tags, root, run_agent
     ) VALUES (
         _id, _agent, _status, _metadata, _parent, coalesce(cardinality(_bodies), 0), _total_tokens, _created_ms,
-        _updated_ms, _due_ms, _due_program, _due_run, _run_agent
+        _updated_ms, _due_ms, _due_program, _due_run, _tags::jsonb,
+        (SELECT coalesce(root, n) FROM perdure.sessions WHERE id = _parent), _run_agent
     ) ON CONFLICT (id) DO NOTHING RETURNING n INTO _n;
     IF _n IS NULL THEN
         RETURN perdure.was_done(_request);
@@ -58,6 +59,7 @@ BEGIN
         INSERT INTO perdure.entries
         SELECT _n, i, key, body FROM unnest(_keys, _bodies) WITH ORDINALITY AS e (key, body, i);
     END IF;
+    IF _changes IS NOT NULL THEN PERFORM perdure.record_runs(_n, _changes::jsonb, true); END IF;
     IF _inbox_keys IS NOT NULL THEN
         INSERT INTO perdure.inbox (session, key, type, body, due_ms, due_program, due_run)
         SELECT _n, * FROM unnest(_inbox_keys, _inbox_types, _inbox_bodies, _inbox_due_ms, _inbox_programs, _inbox_runs);
@@ -67,29 +69,29 @@ BEGIN
     RETURN true;
 END $$;
 
-CREATE OR REPLACE FUNCTION perdure.set_metadata(_format integer, _id text, _metadata text, _labels text[])
+CREATE OR REPLACE FUNCTION perdure.set_metadata(_format integer, _id text, _metadata text, _tags text, _labels text[])
 RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _n bigint := perdure.lock_session(_format, _id);
 BEGIN
     IF _n IS NULL THEN RETURN 'missing'; END IF;
-    UPDATE perdure.sessions SET metadata = _metadata WHERE n = _n;
+    UPDATE perdure.sessions SET metadata = _metadata, tags = _tags::jsonb WHERE n = _n;
     DELETE FROM perdure.labels WHERE session = _n;
     INSERT INTO perdure.labels SELECT unnest(_labels), _n;
     RETURN 'done';
 END $$;
 
-CREATE OR REPLACE FUNCTION perdure.delete_session(_format integer, _request text, _id text)
+CREATE OR REPLACE FUNCTION perdure.delete_sessions(_format integer, _request text, _ids text[])
 RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    _n bigint := perdure.lock_session(_format, _id);
+    _found bigint := (SELECT count(perdure.lock_session(_format, id)) FROM unnest(_ids) AS id);
     _family bigint[];
     _hashes text[];
 BEGIN
     IF perdure.was_done(_request) THEN RETURN 'done'; END IF;
-    IF _n IS NULL THEN RETURN 'missing'; END IF;
+    IF _found = 0 THEN RETURN 'missing'; END IF;
     WITH RECURSIVE family AS (
-        SELECT _n AS n, _id AS id
+        SELECT n, id FROM perdure.sessions WHERE id = ANY (_ids)
         UNION SELECT child.n, child.id FROM perdure.sessions child JOIN family ON child.parent = family.id
     ) SELECT array_agg(n) INTO _family FROM family;
     PERFORM FROM perdure.sessions WHERE n = ANY (_family) FOR UPDATE;
@@ -166,7 +168,7 @@ END $$;
 CREATE OR REPLACE FUNCTION perdure.append(
     _format integer, _request text, _id text, _epoch text, _head integer, _taken text[], _status text,
     _total_tokens bigint, _updated_ms bigint, _snapshot bytea, _due_ms bigint, _due_program text, _due_run text,
-    _inbox_version bigint, _ended_runs text[], _run_agent text, _keys text[], _bodies text[], _hashes text[],
+    _inbox_version bigint, _ended_runs text[], _changes text, _run_agent text, _keys text[], _bodies text[], _hashes text[],
     _files bytea[]
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
@@ -193,6 +195,7 @@ BEGIN
     IF s.inbox_version != _inbox_version THEN  -- the due was worked out before a post or a withdrawal
         PERFORM perdure.inbox_changed(s.n, 0, min(due_ms)) FROM perdure.inbox WHERE session = s.n AND due_program IS NULL;
     END IF;
+    IF _changes IS NOT NULL THEN PERFORM perdure.record_runs(s.n, _changes::jsonb, false); END IF;
     IF _ended_runs IS NOT NULL THEN
         DELETE FROM perdure.reservations WHERE session = s.n AND run_id = ANY (_ended_runs);
     END IF;

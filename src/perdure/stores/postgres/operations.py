@@ -1,0 +1,60 @@
+"""An operator's questions."""
+
+from typing import Any
+
+import msgspec
+
+from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
+from perdure.stores import reports
+from perdure.stores.postgres import writes
+from perdure.stores.postgres.database import Connection, rows, transaction
+from perdure.stores.postgres.reads import DIALECT
+from perdure.stores.sums import hidden_labels, usage_rows
+
+_WITH_LABEL = """
+SELECT wanted, metadata FROM unnest(%b::text[]) AS wanted
+JOIN perdure.sessions ON n = (SELECT session FROM perdure.labels WHERE label = wanted LIMIT 1)
+"""
+_IS_FREE = """NOT perdure.is_held(epoch)
+    AND NOT EXISTS (SELECT FROM perdure.sessions WHERE root = s.n AND epoch != '' AND perdure.is_held(epoch))"""
+_BACKLOG = f"""
+SELECT (SELECT min(due_ms) FROM perdure.sessions WHERE parent IS NULL AND due_ms <= %s AND (
+        epoch IS NULL OR split_part(epoch, '.', 1) NOT IN (SELECT name FROM perdure.live_owners)
+    )),
+    (SELECT count(*) FROM perdure.sessions WHERE parent IS NULL AND status = 'paused'),
+    (SELECT count(*) FROM perdure.sessions WHERE parent IS NULL AND status = 'waiting'),
+    (SELECT count(*) FROM perdure.unknown_calls JOIN perdure.sessions s ON n = session
+        WHERE parent IS NULL OR {DIALECT.is_step})
+"""
+
+
+async def _rows(db: Connection, sql: str, values: Any) -> list[Any]:
+    cursor = await db.execute(sql.replace("?", "%s").encode(), values, prepare=False)  # the best plan depends on them
+    return await cursor.fetchall()
+
+
+async def runs(db: Connection, query: RunQuery) -> list[RunInfo]:
+    return [reports.read_run(row) for row in await _rows(db, *reports.runs(DIALECT, query))]
+
+
+async def usage(db: Connection, query: UsageQuery) -> list[UsageRow]:
+    sums = reports.read_sums(await _rows(db, *reports.usage(DIALECT, query)))
+    found = await rows(db, _WITH_LABEL, [hidden]) if (hidden := hidden_labels(query, sums)) else []
+    return usage_rows(query, sums, {label: msgspec.json.decode(metadata) for label, metadata in found})
+
+
+async def purge(db: Connection, purge: Purge) -> Purged:
+    """Every write to a session changes its row, so the lock finds out one that has come since the search."""
+    idle = reports.idle_sessions(DIALECT, purge)
+    sql = f"SELECT n, id, head FROM perdure.sessions s WHERE {idle.sql} AND {_IS_FREE} ORDER BY n LIMIT ?"
+    async with transaction(db):
+        lock = "" if purge.dry_run else "FOR UPDATE OF s SKIP LOCKED"
+        batch = reports.purge_batch(await _rows(db, f"{sql} {lock}", [*idle.values, reports.PURGE_BATCH]))
+        session_ids = [session_id for _, session_id in batch]
+        if batch and not purge.dry_run:
+            await writes.one(db, writes.delete(session_ids))
+    return Purged(session_ids, batch[-1][0] if batch else purge.after)
+
+
+async def backlog(db: Connection, now_ms: int) -> Backlog:
+    return Backlog(*(await rows(db, _BACKLOG, [now_ms]))[0])
