@@ -1,4 +1,4 @@
-"""Stores that format 1 wrote, as SQL dumps. If this fails, the change needs a new format and a migration."""
+"""Stores that format 1 wrote, as SQL dumps, and its export. If this fails, the change needs a migration."""
 
 import json
 import sqlite3
@@ -58,8 +58,18 @@ async def test_every_entry_is_read_with_nothing_dropped(sample):
 
 
 async def test_the_session_is_found_as_it_was_left_and_carries_on(sample, serve):
+    await carry_on(sample, serve)
+
+
+async def test_its_export_is_imported_and_carries_on(store_url, serve):
+    async with Runtime(store_url) as runtime:
+        await runtime.import_session((Path(__file__).parent / "samples/format-1.export.jsonl").read_bytes())
+    await carry_on(store_url, serve)
+
+
+async def carry_on(url, serve):
     server = serve('{"refunded": true}', '{"refunded": false}')
-    async with Runtime(sample) as runtime:
+    async with Runtime(url) as runtime:
         (info,) = await runtime.sessions(metadata={"team": "süd"}, status="paused")
         session = await runtime.session(sample_agent(server.model()), info.id)
         events = [event.data async for event in session.events()]

@@ -1,18 +1,27 @@
 """What can go wrong with a database file, and what reaches the disk when."""
 
+import asyncio
 import os
+import random
 import re
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from perdure import Agent, ConfigError, Hooks, Runtime, StoreError
-from perdure.ports.store import Query
-from perdure.stores.sqlite import queries, schema
-from tests.stores.helpers import eventually, new, notes, sql
+from perdure.journal.due import Due
+from perdure.journal.entries import RunEnded
+from perdure.ports.operations import Purge
+from perdure.ports.store import Claim, Query
+from perdure.stores.sqlite import leases, queries, schema
+from perdure.stores.sqlite.owners import Owners
+from tests.stores.helpers import commit, eventually, new, notes, prompt, sql
+from tests.stores.test_records import purged, reply
 from tests.support import needs
 from tests.support.chat_server import call
 
@@ -133,3 +142,66 @@ async def test_a_manager_s_inbox_is_one_indexed_query(sqlite_url, opened, query)
             assert [info.id for info in queries.sessions(db, query)] == ["wanted"]
             costs.append(len(steps))
     assert costs[0] == costs[1]
+
+
+async def test_one_bad_statement_fails_alone(sqlite_url, opened, monkeypatch):
+    store = opened(sqlite_url)
+    monkeypatch.setattr(queries, "snapshot", lambda db, _: db.execute("SELECT " + " AND ".join(["1 = ?"] * 2000)))
+    jobs = [store.snapshot("s") if n == 10 else store.create([new(str(n))]) for n in range(20)]
+    results = await asyncio.gather(*jobs, return_exceptions=True)
+    assert isinstance(results.pop(10), StoreError)
+    assert (results, len(await store.sessions(Query()))) == ([True] * 19, 19)
+
+
+async def test_a_claim_costs_the_same_however_many_sessions_wait(sqlite_url, opened, tmp_path):
+    store, costs = opened(sqlite_url), []
+    await store.create([new("wanted", due=Due(1, "a", "1"))])
+    for others in (60, 6000):
+        dues = [Due(None, "a", "1"), Due(999, "a", "1"), Due(1, "another", "1")] * (others // 3)
+        await store.create([new(f"{others}-{n}", due=due) for n, due in enumerate(dues)])
+        with closing(schema.connect(Path(sqlite_url.removeprefix("sqlite:///")))) as db:
+            steps = []
+            db.set_progress_handler(lambda steps=steps: steps.append(1), 1)
+            assert len(leases.claim(db, Claim(["a"], 5, 5, 10), Owners(tmp_path / "unused")).sessions) == 1
+            costs.append(len(steps))
+    assert costs[0] == costs[1]
+
+
+async def test_a_program_that_uses_a_loop_for_each_request_leaves_nothing_behind(sqlite_url, opened):
+    store, threads = opened(sqlite_url), []
+    await store.create([new("s")])
+
+    async def request():
+        store.watch("s", lambda _: None)
+        await store.offer(os.urandom(4).hex(), ["a"])
+        assert await store.acquire("s")
+
+    for _ in range(50):
+        await asyncio.to_thread(asyncio.run, request())
+        threads.append(threading.active_count())
+    await eventually(lambda: sql(sqlite_url, "SELECT count(*) FROM offers") == [(0,)])
+    assert max(threads) <= threads[0] + 1
+    assert len(os.listdir(sqlite_url.removeprefix("sqlite:///") + "-owners")) == 1
+
+
+@pytest.mark.parametrize("how", ["delete", "purge"])
+async def test_deleted_text_cannot_be_read_from_the_files(sqlite_url, opened, how):
+    store, other, choose = opened(sqlite_url), opened(sqlite_url), random.Random(1)
+    names = [f"{('kept', 'secret')[n % 2]} {n}" for n in range(40)]
+    await store.create([new(name, metadata={"note": name, "is": name[0]}) for name in names])
+    held, heads = {name: await store.acquire(name) for name in names}, dict.fromkeys(names, 0)
+    for step in range(400):
+        name = choose.choice(names)
+        await store.post(
+            name, key := f"run:{step}", item := prompt(f"{name}{step}", name * choose.choice([1, 30, 900]))
+        )
+        entries = [item, reply(1, 1), RunEnded(item.run_id, "failed", name)]
+        await store.append(held[name], commit(heads[name], entries, "failed", taken=[key], snapshot=name.encode()))
+        heads[name] += 3
+    await other.info("keeps the log from being removed")
+    for name in names[1::2]:
+        await (store.delete(name) if how == "delete" else store.release(held[name]))
+    await (store.close() if how == "delete" else purged(store, Purge(2**60, {"is": "s"})))
+    path = Path(sqlite_url.removeprefix("sqlite:///"))
+    read = subprocess.run(["cat", path, f"{path}-wal"], capture_output=True, check=True).stdout  # keeps our locks
+    assert (b"kept" in read, b"secret" in read) == (True, False)

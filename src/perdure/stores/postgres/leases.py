@@ -14,10 +14,11 @@ import psycopg
 from perdure.ports.store import DUE_WORK, Lease, no_such_session
 from perdure.stores.holds import Hold, Holds
 from perdure.stores.postgres import writes
-from perdure.stores.postgres.database import RETRY_SECONDS, Connection, Database, rows
+from perdure.stores.postgres.database import Connection, Database, rows
 from perdure.stores.postgres.notifier import Notifier
 
 T = TypeVar("T")
+_LOOK_SECONDS = 0.5  # for holds whose loop has closed
 _TIDY_SECONDS = 60
 _TIDY = """
 WITH gone AS (DELETE FROM perdure.owners WHERE renewed + lease < now() - interval '1 day'),
@@ -82,7 +83,7 @@ class Leases:
         period = self.owner.term.total_seconds() / 5
         renewed, tidied = time.monotonic(), time.monotonic() - _TIDY_SECONDS
         while True:
-            await asyncio.sleep(min(period, RETRY_SECONDS))
+            await asyncio.sleep(min(period, _LOOK_SECONDS))
             now = time.monotonic()
             must_renew = bool(self.holds) and now - renewed >= period
             if not (must_renew or self.holds.ended()):

@@ -60,17 +60,6 @@ def connect(path: Path) -> sqlite3.Connection:
     return db
 
 
-def empty_log(db: sqlite3.Connection, wait_ms: int) -> bool:
-    """Move the write-ahead log into the file, and cut it to nothing. False if that cannot be done just now."""
-    db.execute(f"PRAGMA busy_timeout = {wait_ms}")
-    try:
-        return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-    except sqlite3.OperationalError:
-        return False
-    finally:
-        db.execute(f"PRAGMA busy_timeout = {round(BUSY_SECONDS * 1000)}")
-
-
 def owners_folder(path: Path) -> Path:
     return path.with_name(f"{path.name}-owners")
 

@@ -136,6 +136,8 @@ class SqliteStore(Store):
         purged = await self._submit(access, operations.purge, purge, self._owners)
         for session_id in () if purge.dry_run else purged.session_ids:
             self._watchers.notify(session_id, "inbox")
+        if not (purge.dry_run or purged.session_ids):
+            await in_thread(self._thread.finish_erasing)
         return purged
 
     async def backlog(self, now_ms: int) -> Backlog:

@@ -23,8 +23,9 @@ from msgspec import Struct
 
 from perdure.ports.store import DUE_WORK, Change
 from perdure.stores.sqlite import leases, queries
+from perdure.stores.sqlite.erasing import Eraser
 from perdure.stores.sqlite.owners import Owners
-from perdure.stores.sqlite.schema import check_format, connect, empty_log, explain, is_about_the_file
+from perdure.stores.sqlite.schema import check_format, connect, explain, is_about_the_file
 from perdure.stores.watchers import Versions, Watchers
 from perdure.types.errors import AgentError
 
@@ -32,7 +33,7 @@ T = TypeVar("T")
 POLL_SECONDS = 0.05
 _IDLE_SECONDS = 5
 _BATCH = 500
-_ERASE_WAIT_MS = 100  # for other connections, after which the log is emptied in the background
+_QUIET_SECONDS = 1  # after which no more deletions are expected
 
 
 class Access(IntEnum):
@@ -62,7 +63,7 @@ class DatabaseThread:
         self._stamp: object = None
         self._db: sqlite3.Connection | None = None
         self._syncs = True
-        self._must_empty_log = False
+        self._eraser = Eraser()
         self._reset()
         _threads.add(self)
 
@@ -100,12 +101,13 @@ class DatabaseThread:
                 with self._using_db, suppress(sqlite3.Error, OSError, AgentError):  # a job will meet it, and report it
                     self._end_holds()
                     self._notice_changes()
-                    self._must_empty_log = self._must_empty_log and not empty_log(self._connection(), 0)
+                    if self._eraser:
+                        self._eraser.erase(self._connection(), may_rewrite=now - last_job > _QUIET_SECONDS)
             if now - last_tidy >= _IDLE_SECONDS:
                 last_tidy = now
                 self._watchers.drop_closed_loops()
             with self._starting:  # an idle store has no thread, so one that is dropped is freed
-                has_duties = self._watchers or self.owners.holds or self._must_empty_log
+                has_duties = self._watchers or self.owners.holds or self._eraser
                 if now - last_job > _IDLE_SECONDS and self._jobs.empty() and not has_duties:
                     self._running = False
                     return
@@ -176,7 +178,14 @@ class DatabaseThread:
                 job.error = error
         db.execute("COMMIT")
         if access is Access.ERASE:
-            self._must_empty_log = not empty_log(db, _ERASE_WAIT_MS)
+            self._eraser.note_deletion()
+            self._eraser.erase(db, may_rewrite=False)
+
+    def finish_erasing(self) -> None:
+        """Blocks. Without it, the file is written anew once the store is quiet, or closed."""
+        with self._using_db:
+            if self._db is not None:
+                self._eraser.erase(self._db, may_rewrite=True)
 
     def _disconnect(self) -> None:
         db, self._db = self._db, None
@@ -186,10 +195,11 @@ class DatabaseThread:
 
     def close(self) -> None:
         """Blocks. Using it again opens the file again."""
+        self.finish_erasing()
         with self._using_db:
+            self._eraser = Eraser()
             self._disconnect()
             self.owners.close()
-            self._must_empty_log = False
         self._jobs.put(None)
 
     def before_fork(self) -> None:

@@ -1,0 +1,49 @@
+"""Making sure that what has been deleted cannot be read from the files.
+
+SQLite overwrites a deleted row, but copies of it may be left in two places: the write-ahead log, and now and then the
+unused part of a page that the row was once moved from. Only writing the whole file anew clears those parts.
+"""
+
+import sqlite3
+from contextlib import suppress
+
+from perdure.stores.sqlite import schema
+
+MAX_REWRITE_BYTES = 32_000_000  # every writer waits for a rewrite, and this much takes a few tenths of a second
+_WAIT_MS = 100  # for other connections, after which it is left for another try
+_USED_BYTES = """
+SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size
+"""
+
+
+class Eraser:
+    def __init__(self) -> None:
+        self._must_empty_log = self._must_rewrite = False
+
+    def __bool__(self) -> bool:
+        """Whether there is something left to do."""
+        return self._must_empty_log or self._must_rewrite
+
+    def note_deletion(self) -> None:
+        self._must_empty_log = self._must_rewrite = True
+
+    def erase(self, db: sqlite3.Connection, may_rewrite: bool) -> None:
+        """Call it outside a transaction. One rewrite serves many deletions, so it is for when they seem to be over."""
+        if not (self._must_empty_log or (self._must_rewrite and may_rewrite)):
+            return
+        db.execute(f"PRAGMA busy_timeout = {_WAIT_MS}")
+        if self._must_rewrite and may_rewrite:
+            self._must_rewrite, self._must_empty_log = not _rewrite(db), True
+        with suppress(sqlite3.Error):
+            self._must_empty_log = bool(db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
+        db.execute(f"PRAGMA busy_timeout = {round(schema.BUSY_SECONDS * 1000)}")
+
+
+def _rewrite(db: sqlite3.Connection) -> bool:
+    """False if it is worth another try."""
+    try:
+        if db.execute(_USED_BYTES).fetchone()[0] <= MAX_REWRITE_BYTES:
+            db.execute("VACUUM")
+    except sqlite3.Error as error:
+        return schema.error_code(error) != sqlite3.SQLITE_BUSY
+    return True
