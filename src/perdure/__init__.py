@@ -4,8 +4,9 @@ import logging
 
 from perdure.agent import Agent
 from perdure.context import AgentContext
+from perdure.engine.flows.flow import Flow
 from perdure.hooks import Allow, Ask, Deny, Hooks, Rewrite, ToolCall
-from perdure.journal.entries import PendingCall
+from perdure.journal.entries import PendingCall, Wait
 from perdure.ports.store import SessionInfo
 from perdure.rich_context import RichAgentContext
 from perdure.run import Run
@@ -21,7 +22,6 @@ from perdure.types.errors import (
     LimitError,
     ModelError,
     NotFoundError,
-    RunError,
     SessionError,
     StoreError,
     ToolError,
@@ -40,10 +40,11 @@ from perdure.types.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from perdure.types.output import AgentOutput, OutputContent
+from perdure.types.output import AgentOutput, OutputContent, RunError
 from perdure.types.runtime_state import RuntimeState, Snapshot
 from perdure.types.settings import AgentConfig, Compaction, ContextConfig, Limits, ThinkingLevel
 from perdure.types.trace import ReasoningStep, ReasoningStepType, TokenUsage, ToolUsage
+from perdure.workflows import Workflow, workflow
 
 __all__ = [
     "Agent",
@@ -62,6 +63,7 @@ __all__ = [
     "ConversationState",
     "DecodeError",
     "Deny",
+    "Flow",
     "Hooks",
     "LimitError",
     "Limits",
@@ -101,7 +103,10 @@ __all__ = [
     "ToolUsage",
     "Toolset",
     "UnknownOutcomeError",
+    "Wait",
+    "Workflow",
     "tool",
+    "workflow",
 ]
 
 logging.getLogger("perdure").addHandler(logging.NullHandler())

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any
 
-from perdure.engine.definition import Definition
-from perdure.engine.driver import Driver
-from perdure.engine.setup import checked_tools
+from perdure.engine.agents.config import EditedObjects, checked_tools
+from perdure.engine.agents.definition import Definition
+from perdure.engine.sessions import requests
+from perdure.engine.sessions.owner import SessionOwner
 from perdure.journal.codec import decode, to_json
 from perdure.journal.entries import Edited, Ref
 from perdure.ports.model import Model
@@ -29,7 +33,11 @@ class Draft:
     __slots__ = ("_before", "_head", "_slots", "conversation", "model", "runtime_state", "thinking_level")
 
     def __init__(
-        self, driver: Driver, conversation: ConversationState, runtime_state: RuntimeState, config: AgentConfig | None
+        self,
+        owner: SessionOwner,
+        conversation: ConversationState,
+        runtime_state: RuntimeState,
+        config: AgentConfig | None,
     ) -> None:
         self.conversation = conversation.clone()
         self.runtime_state = runtime_state.clone()
@@ -41,7 +49,7 @@ class Draft:
             self.model,
             self.thinking_level,
         )
-        self._head, self._slots = driver.log.state.head, list(driver.log.state.window.slots)
+        self._head, self._slots = owner.log.state.head, list(owner.log.state.window.slots)
         self.runtime_state._messages = self.conversation._messages
 
     @property
@@ -54,8 +62,8 @@ class Draft:
             raise ConfigError(f"config takes an AgentConfig(model, thinking_level), not a {type(config).__name__}")
         self.model, self.thinking_level = config.model, config.thinking_level
 
-    def _settle(self, driver: Driver, agent: Definition | None) -> Edited | None:
-        """The entry for what has changed. Objects, which cannot be stored, are handed to this process's driver."""
+    def entry(self, edits: EditedObjects, agent: Definition | None) -> Edited | None:
+        """The entry for what has changed. Objects, which cannot be stored, are kept in `edits`."""
         (before, counters, model, thinking_level), now = self._before, self.runtime_state
         for name in _SET_BY_RUNS:  # `reset` may clear them
             if getattr(now, name) and getattr(now, name) != getattr(before, name):
@@ -74,9 +82,9 @@ class Draft:
             changes["thinking_level"] = self.thinking_level or "default"
         if self.model != model:
             if agent and self.model:
-                agent._resolve_model(self.model)
+                agent.resolve_model(self.model)
             chosen = self.model or ""
-            changes["model"] = chosen if isinstance(chosen, str) else driver.workbench.keep(chosen)
+            changes["model"] = chosen if isinstance(chosen, str) else edits.keep(chosen)
         tools = [tool for tool in checked_tools(now.tools) if isinstance(tool, Tool)]
         if len(tools) != len(now.tools):
             raise ConfigError("A toolset goes in Agent(tools=…). An edit takes single tools: use its list_tools().")
@@ -85,7 +93,7 @@ class Draft:
         if not changes:
             return None
         entry = _storable(Edited(**changes))
-        driver.workbench.tools.update({tool.name: tool for tool in tools if tool not in before.tools})
+        edits.tools.update({tool.name: tool for tool in tools if tool not in before.tools})
         return entry
 
     def _message_changes(self) -> dict[str, Any]:
@@ -100,6 +108,33 @@ class Draft:
             refs[id(slot.message)].append(slot.ref)
         kept = tuple(refs[id(message)].popleft() if refs[id(message)] else message for message in messages)
         return {"messages": kept, "replaces_through": self._head}
+
+
+_drafts: ContextVar[dict[SessionOwner, Draft] | None] = ContextVar("perdure_drafts", default=None)
+
+
+def draft_of(owner: SessionOwner) -> Draft | None:
+    """That of the edit which the current task is inside."""
+    return drafts.get(owner) if (drafts := _drafts.get()) else None
+
+
+@asynccontextmanager
+async def editing(
+    draft: Draft, viewed: SessionOwner, owner: SessionOwner, agent: Definition | None
+) -> AsyncIterator[None]:
+    """Inside this, the views of `viewed` show the draft. `owner` is the same session's on this event loop."""
+    drafts = {**(_drafts.get() or {}), viewed: draft}
+    token = _drafts.set(drafts)
+    try:
+        yield
+    finally:
+        drafts.clear()  # for tasks that were started inside the block
+        _drafts.reset(token)
+    edits = owner.services.edits.get(owner.id) or EditedObjects()
+    if entry := draft.entry(edits, agent):
+        if edits.models or edits.tools:
+            owner.services.edits[owner.id] = edits
+        await requests.edit(owner, entry)
 
 
 def _storable(entry: Edited) -> Edited:

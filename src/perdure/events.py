@@ -18,10 +18,15 @@ from perdure.journal.entries import (
     RunPaused,
     RunResumed,
     RunStarted,
+    RunWaiting,
+    Signalled,
     Steered,
+    StepStarted,
     ToolFinished,
     ToolStarted,
     ValuesChanged,
+    WaitEnded,
+    WaitStarted,
 )
 from perdure.journal.events import CompactionStarted, ModelStarted, StateChanged, SubagentEvent, ToolOutput
 from perdure.types.deltas import ModelRetry, ReasoningDelta, TextDelta
@@ -46,14 +51,19 @@ __all__ = [
     "RunPaused",
     "RunResumed",
     "RunStarted",
+    "RunWaiting",
+    "Signalled",
     "StateChanged",
     "Steered",
+    "StepStarted",
     "SubagentEvent",
     "TextDelta",
     "ToolFinished",
     "ToolOutput",
     "ToolStarted",
     "ValuesChanged",
+    "WaitEnded",
+    "WaitStarted",
     "to_json",
 ]
 

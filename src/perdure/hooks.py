@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from perdure.context import AgentContext
+from perdure.journal.entries import PendingCall
 from perdure.ports.model import ModelRequest
 from perdure.types.messages import Message
 
@@ -51,6 +52,7 @@ class Ask:
 
 
 Verdict = Allow | Deny | Rewrite | Ask | None
+Approver = Callable[[PendingCall], MaybeAwaitable[bool | Verdict]]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -14,6 +14,7 @@ from perdure.journal.entries import (
     RunPaused,
     RunResumed,
     RunStarted,
+    RunWaiting,
     ToolFinished,
     usage_of,
 )
@@ -56,7 +57,7 @@ class _Recorder:
         match event.data:
             case RunStarted(run_id=run_id, at=at) | RunResumed(run_id=run_id, at=at):
                 self._started[run_id] = at
-            case RunEnded(run_id=run_id, at=at) | RunPaused(run_id=run_id, at=at):
+            case RunEnded(run_id=run_id, at=at) | RunPaused(run_id=run_id, at=at) | RunWaiting(run_id=run_id, at=at):
                 self._add(duration_ms=max(0, at - self._started.pop(run_id, at)))
         while type(event.data) is SubagentEvent:
             event = event.data.event
@@ -86,7 +87,7 @@ class RichAgentContext(AgentContext[Deps]):
             super().__init__(execution_id, session_id, deps=deps)
         self._recorder = _Recorder()
         self._listener = Listener(self._recorder.take)
-        self._bus.shared.add(self._listener)
+        self.internal.bus.shared.add(self._listener)
 
     @property
     def metrics(self) -> ExecutionMetrics:

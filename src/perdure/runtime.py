@@ -2,40 +2,43 @@
 
 from __future__ import annotations
 
-import asyncio
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Sequence
-from contextlib import suppress
+import logging
+from collections.abc import AsyncIterator, Awaitable, Generator, Sequence
+from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
 
 from msgspec.structs import replace
 
 from perdure.context import AgentContext
+from perdure.context.context import derive
 from perdure.editing import opening_entries
-from perdure.engine import requests
-from perdure.engine.definition import Approver, Binding, Definition
-from perdure.engine.driver import Driver
-from perdure.engine.host import DepsFactory, Host, new_session
-from perdure.journal.entries import Entry, SessionStatus
-from perdure.ports.model import Model
-from perdure.ports.store import NewSession, Query, SessionInfo, Store
-from perdure.run import Output, Run
-from perdure.session import Deps, Session
+from perdure.engine.core.scope import Caller, Deps, Output, Program, Runnable
+from perdure.engine.core.services import DepsFactory, Services
+from perdure.engine.sessions import requests
+from perdure.engine.sessions.host import Handle, Host, Hosts, new_session
+from perdure.hooks import Approver
+from perdure.journal.entries import RunStarted, SessionStatus
+from perdure.ports.store import Query, SessionInfo, Store
+from perdure.run import Run, resume
+from perdure.scheduling.slices import InProcess
+from perdure.scheduling.worker import Worker, programs_by_name
+from perdure.session import Session
 from perdure.stores import open_store
-from perdure.tools.base import Tool
 from perdure.types.conversation import ConversationState
-from perdure.types.errors import ConfigError, SessionError
+from perdure.types.errors import AgentError, ConfigError, NotFoundError
 from perdure.types.messages import Message
 from perdure.types.settings import require_kind, require_number
-from perdure.types.text import require_name
+from perdure.types.text import id_or_new, require_name
+from perdure.types.time import time_ms
 from perdure.types.wire import json_object
 
 if TYPE_CHECKING:
-    from perdure.agent import Agent
     from perdure.cluster import Temporal
 
 T = TypeVar("T")
 MAX_PAGE = 10_000
+_logger = logging.getLogger("perdure")
 
 
 class Runtime:
@@ -67,21 +70,19 @@ class Runtime:
             raise ConfigError(f"A store is a URL such as 'sqlite:///agents.db', not a {type(store).__name__}")
         require_number("max_runs", max_runs)
         require_number("grace", grace, inclusive=True)
-        self._store = open_store(store) if store is None or isinstance(store, str) else store
-        self._deps, self._max_runs, self._grace = deps, max_runs, grace
-        self._new_host: Callable[..., Host] = Host
+        opened = open_store(store) if store is None or isinstance(store, str) else store
+        self._temporal, workers = None, None
         if temporal is not None:
-            from perdure.cluster.dispatch import dispatchers
+            from perdure.cluster.sending import TemporalWorkers
+            from perdure.cluster.settings import settings_of, shared
 
-            self._new_host = dispatchers(self._store, temporal)
-        self._hosts: dict[asyncio.AbstractEventLoop, Host] = {}
-        self._objects: dict[str, tuple[dict[str, Model], dict[str, Tool]]] = {}  # that edits have given, by session
-        self._is_closed = False
-        self._keeps_sessions = True  # False for the one that a run with no runtime makes for itself
+            self._temporal = settings_of(temporal)
+            workers = partial(TemporalWorkers, self._temporal, shared(opened))
+        self.internal = Hosts(Services(opened, deps=deps, max_runs=max_runs), workers, grace)
 
     async def session(
         self,
-        agent: Agent[Output, Deps],
+        agent: Runnable[Output, Deps],
         id: str | None = None,
         *,
         deps: Deps | None = None,
@@ -91,22 +92,70 @@ class Runtime:
         context: AgentContext[Deps] | None = None,
     ) -> Session[Output, Deps]:
         """Open a session, or create it. `metadata` and `history` count only when it is created."""
-        if not isinstance(agent, Definition):
+        if not isinstance(agent, Runnable):
             raise ConfigError("runtime.session takes an agent and then an id; runtime.open(id) needs no agent")
         if not (approve is None or callable(approve)):
             raise ConfigError("approve takes a function of the call, such as `lambda call: True`")
         require_kind("context", context, AgentContext)
-        info = SessionInfo(_id_or_new(id), agent.name, metadata=json_object(metadata or {}, "metadata"))
-        driver = await self._host().open(info.id, new_session(info, opening_entries(history)))
-        self._share_objects(driver)
+        info = SessionInfo(id_or_new(id), agent.name, metadata=json_object(metadata or {}, "metadata"))
+        owner = await self.internal.here().open(info.id, new_session(info, opening_entries(history)))
         if context is not None:
-            driver.adopt(context)
-        driver.binding = binding = Binding(agent, deps, approve)
-        return Session(self, driver, binding)
+            context = derive(context, json_only=True)
+            context.session_id = context.session_id or owner.id
+        caller = Caller(agent.internal, deps, approve, context)
+        caller.see_values(owner.live.context.internal.values)
+        return Session(Handle(self.internal, owner, caller), agent)
 
     async def open(self, id: str) -> Session[Any, Any]:
-        """An existing session without its agent: enough to read, steer, decide, interrupt, edit, fork and export."""
-        return Session(self, await self._host().open(require_name(id, "A session's id", 4_000)), None)
+        """An existing session without its agent: enough for everything but running it."""
+        owner = await self.internal.here().open(require_name(id, "A session's id", 4_000))
+        return Session(Handle(self.internal, owner, None), None)
+
+    async def start(
+        self,
+        agent: Runnable[Output, Any],
+        input: object = None,
+        *,
+        session: str | None = None,
+        key: str | None = None,
+        at: datetime | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> Run[Output]:
+        """Store a run for a worker to take, no earlier than `at`. Nothing is run here.
+
+        The same key in the same session gives the same run. `metadata` counts only when the session is created.
+        """
+        if not isinstance(agent, Runnable):
+            raise ConfigError(f"runtime.start takes an agent or a workflow and then its input, not {agent!r}")
+        if key is not None and session is None:
+            raise ConfigError("A key belongs to a session, so give session= with it")
+        host, program, run_id = self.internal.here(), agent.internal, requests.run_id_for(key)
+        prompt = RunStarted(
+            run_id,
+            program.name,
+            program.prompt(input),
+            is_workflow=program.kind == "workflow",
+            not_before=None if at is None else time_ms("at", at),
+            at=host.services.clock.now_ms(),
+        )
+        info = SessionInfo(id_or_new(session), program.name, metadata=json_object(metadata or {}, "metadata"))
+        await host.enqueue(info, prompt)
+        return Run(self.internal, info.id, run_id, Caller(program))
+
+    def worker(self, *agents: Runnable[Any, Any], max_runs: int = 100, slice_seconds: float = 60) -> Worker:
+        """Inside its `async with`, this process takes whatever is due for these agents and workflows.
+
+        Args:
+            max_runs: How many sessions it works on at once.
+            slice_seconds: After so long, a session finishes its step and goes to the back of the queue.
+        """
+        hosts = self.internal
+        if self._temporal is None:
+            return Worker(agents, hosts.here, InProcess, max_runs, slice_seconds, hosts.grace)
+        from perdure.cluster.dispatch import ThroughTemporal
+
+        dispatcher = partial(ThroughTemporal, self._temporal)
+        return Worker(agents, lambda: Host(hosts.here().services), dispatcher, max_runs, slice_seconds, hosts.grace)
 
     def sessions(
         self,
@@ -126,45 +175,62 @@ class Runtime:
         for name, value in (("agent", agent), ("parent", parent), ("after", after)):
             if value is not None:
                 require_name(value, name, 4_000)
-        return Listing(self, Query(status, json_object(metadata or {}, "metadata"), agent, parent, False, after, limit))
+        return Listing(
+            self, Query(status, json_object(metadata or {}, "metadata"), agent, parent, after=after, limit=limit)
+        )
 
-    async def resume_unfinished(self, *agents: Agent[Any, Any]) -> list[Run[Any]]:
-        """Carry on every crashed, approved or queued run of these agents. Call it once at start-up."""
-        runs = []
-        for agent in agents:
-            async for info in Listing(self, Query(agent=agent.name, unfinished=True)):
-                with suppress(SessionError):  # deleted since, or all that waits in it is an edit
-                    runs.append(await (await self.session(agent, info.id))._resume(retry=False))
+    async def resume_unfinished(self, *agents: Runnable[Any, Any]) -> list[Run[Any]]:
+        """Carry on every run of these agents that is due now: crashed, approved, signalled or queued.
+
+        Call it once at start-up, if no worker has them. A session that cannot be read is logged and left.
+        """
+        programs, runs = programs_by_name(agents, "resume_unfinished"), list[Run[Any]]()
+        now = self.internal.services.clock.now_ms()
+        for info in [one async for one in Listing(self, Query(due_by=now, programs=list(programs)))]:
+            try:
+                runs += await self._resume_due(info, programs)
+            except NotFoundError:  # deleted since
+                continue
+            except AgentError as error:
+                _logger.error("Session %r cannot be resumed: %s", info.id, error)
         return runs
+
+    async def _resume_due(self, info: SessionInfo, programs: dict[str, Program]) -> list[Run[Any]]:
+        """The session's next run. The prompts that are queued behind it are served too."""
+        owner = await self.internal.here().owner_of(info)
+        inbox, now = await owner.log.catch_up(), owner.services.clock.now_ms()
+        if (due := owner.log.due) is None or not due.has_come(now) or due.program not in programs:
+            return []
+        queued = [one for one in inbox.items.values() if isinstance(one, RunStarted) and (one.not_before or 0) <= now]
+        wanted = {due.run_id: due.program} | {one.run_id: one.agent for one in queued if one.agent in programs}
+        runs: list[Run[Any]] = [
+            await resume(self.internal, owner, run_id, Caller(programs[name]), retry=run_id == due.run_id)
+            for run_id, name in wanted.items()
+        ]
+        return runs[:1]
 
     async def delete(self, id: str) -> None:
         """Remove a session with its sub-agents, steps and media. A running one must be interrupted first."""
-        await self._host().delete(require_name(id, "A session's id", 4_000))
-        self._objects.pop(id, None)
+        await self.internal.here().delete(require_name(id, "A session's id", 4_000))
 
     async def import_session(self, data: str | bytes, *, id: str | None = None) -> Session[Any, Any]:
         """Store what `Session.export` wrote, under its own id or a new one, and open it without an agent."""
-        from perdure.engine.transfer import parse_export
+        from perdure.engine.sessions.transfer import parse_export
 
         if not isinstance(data, str | bytes):
             raise ConfigError(f"import_session takes an export's text or bytes, not a {type(data).__name__}; read it")
-        sessions = parse_export(data, None if id is None else _id_or_new(id))
-        return Session(self, await self._add(sessions), None)
+        owner = await self.internal.here().add(parse_export(data, None if id is None else id_or_new(id)))
+        return Session(Handle(self.internal, owner, None), None)
 
     def run_sync(self, work: Awaitable[T]) -> T:
         """Wait for any of perdure's awaitables from sync code. Runs go on in the background between calls."""
-        from perdure.engine.portal import run_blocking
+        from perdure.engine.background_loop import run_blocking
 
         return run_blocking(work)
 
     async def close(self) -> None:
         """Take no more prompts, let current steps finish, and release the leases. What is left can be resumed."""
-        self._is_closed = True
-        hosts, self._hosts = [host for host in self._hosts.values() if host.is_alive], {}
-        try:
-            await asyncio.gather(*(host.close_from_anywhere(self._grace) for host in hosts))
-        finally:
-            await self._store.close()
+        await self.internal.close()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -173,41 +239,11 @@ class Runtime:
         await self.close()
 
     def __enter__(self) -> Self:
-        self._is_closed = False
+        self.internal.is_closed = False
         return self
 
     def __exit__(self, *_: object) -> None:
         self.run_sync(self.close())
-
-    def _host(self) -> Host:
-        loop = asyncio.get_running_loop()
-        if (host := self._hosts.get(loop)) is None or host.pid != os.getpid():
-            if self._is_closed:
-                raise SessionError("The runtime is closed. Use its sessions inside `async with Runtime(…)`.")
-            for other in list(self._hosts.values()):
-                if not other.is_alive:
-                    self._hosts.pop(other.loop, None)
-            host = self._new_host(self._store, is_stored=self._keeps_sessions, deps=self._deps, max_runs=self._max_runs)
-            self._hosts[loop] = host
-        return host
-
-    def _share_objects(self, driver: Driver) -> None:
-        """An edit's models and tools cannot be stored, and must outlast a driver, which goes when nobody holds it."""
-        bench = driver.workbench
-        if bench.models or bench.tools or driver.id in self._objects:
-            models, tools = self._objects.setdefault(driver.id, ({}, {}))
-            models.update(bench.models)
-            tools.update(bench.tools)
-            bench.models, bench.tools = models, tools
-
-    async def _create(self, id: str | None, agent: str, metadata: dict[str, Any], entries: Sequence[Entry]) -> Driver:
-        return await self._add([new_session(SessionInfo(_id_or_new(id), agent, metadata=metadata), entries)])
-
-    async def _add(self, sessions: Sequence[NewSession]) -> Driver:
-        host, session_id = self._host(), sessions[0].info.id
-        if not await self._store.create(sessions):
-            raise SessionError(f"There is already a session {session_id!r}; give another id, or delete that one")
-        return await host.open(session_id)
 
 
 class Listing:
@@ -218,7 +254,7 @@ class Listing:
         self._query = query
 
     async def _page(self, query: Query) -> list[SessionInfo]:
-        return await self._runtime._host().store.sessions(query)
+        return await self._runtime.internal.here().store.sessions(query)
 
     def __await__(self) -> Generator[Any, None, list[SessionInfo]]:
         return self._page(self._query).__await__()
@@ -232,7 +268,3 @@ class Listing:
             for info in page:
                 yield info
             page = following
-
-
-def _id_or_new(id: str | None) -> str:
-    return requests.new_id() if id is None else require_name(id, "A session's id")

@@ -6,183 +6,195 @@ import asyncio
 import copy
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Generic, overload
+from typing import Any, Generic, TypeVar, overload
 
 from msgspec.structs import replace
-from typing_extensions import TypeVar
 
 from perdure.context import AgentContext
-from perdure.editing import Draft
-from perdure.engine import inbox, reading, requests
-from perdure.engine.closing import fork_entries
-from perdure.engine.definition import Binding, Definition
-from perdure.engine.driver import Driver
-from perdure.engine.setup import Setup
+from perdure.editing import Draft, draft_of, editing
+from perdure.engine.agents.config import TurnConfig, cache_of, edits_of
+from perdure.engine.core.scope import Caller, Deps, Output, Runnable
+from perdure.engine.sessions import decisions, reading, requests
+from perdure.engine.sessions.host import Handle, new_session
 from perdure.journal import entries as e
+from perdure.keyed_calls import call_once, interrupt_calls
 from perdure.ports.store import SessionInfo
-from perdure.run import Output, Run
+from perdure.run import Run, resume
 from perdure.tools.base import Tool
-from perdure.tools.function import as_tool
+from perdure.tools.stored import to_stored
 from perdure.types.collections import refuse_change
 from perdure.types.conversation import ConversationState, Projection
-from perdure.types.errors import ConfigError, SessionError
+from perdure.types.errors import ConfigError
 from perdure.types.event import AgentEvent
 from perdure.types.input import AgentInput
 from perdure.types.lifecycle import AgentState
+from perdure.types.output import AgentOutput
 from perdure.types.runtime_state import RuntimeState, Snapshot
 from perdure.types.settings import AgentConfig, require_number
-from perdure.types.text import clean, require_name
+from perdure.types.text import clean, id_or_new, new_id, require_name
 from perdure.types.wire import json_object
-from perdure.views import ConversationView, RuntimeView
+from perdure.views import ConversationView, RuntimeView, definition_of
 
-if TYPE_CHECKING:
-    from perdure.runtime import Runtime
-
-Deps = TypeVar("Deps", default=Any)
 R = TypeVar("R")
-_drafts: ContextVar[dict[Driver, Draft] | None] = ContextVar("perdure_drafts", default=None)
 
 
 class Session(Generic[Output, Deps]):
     """Get one from `Runtime.session`. Its properties are what this process last saw, and any thread may read them."""
 
-    def __init__(self, runtime: Runtime, driver: Driver, binding: Binding | None) -> None:
-        self.id = driver.id
-        self._runtime = runtime
-        self._driver = driver
-        self._binding = binding
+    def __init__(self, handle: Handle, agent: Runnable[Output, Deps] | None) -> None:
+        self.id = handle.owner.id
+        self.internal = handle
+        self._agent = agent
 
     @property
-    def agent(self) -> Definition | None:
-        return self._binding.agent if self._binding else None
+    def agent(self) -> Any:
+        """The agent or workflow with which it was opened, or None."""
+        return self._agent
 
     @property
     def status(self) -> e.SessionStatus:
-        with self._driver.log.lock:
-            return self._driver.log.state.status
+        with self.internal.owner.log.lock:
+            return self.internal.owner.log.state.status
 
     @property
     def state(self) -> AgentState:
-        return self._driver.live.state
+        return self.internal.owner.live.state
 
     @property
     def info(self) -> SessionInfo:
         """The session as a list would show it."""
-        with self._driver.log.lock:
-            state = self._driver.log.state
+        with self.internal.owner.log.lock:
+            state = self.internal.owner.log.state
             now = {"status": state.status, "entries": state.head, "total_tokens": state.counters.total_tokens}
-        return replace(self._driver.info, metadata=self.metadata, **now)
+        return replace(self.internal.owner.info, metadata=self.metadata, **now)
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return copy.deepcopy(self._driver.info.metadata)
+        return copy.deepcopy(self.internal.owner.info.metadata)
 
     @property
     def context(self) -> AgentContext[Deps]:
         """Its values and its event bus."""
-        return self._driver.live.context
+        caller = self.internal.caller
+        return (caller and caller.context) or self.internal.owner.live.context
 
     @property
     def conversation(self) -> ConversationState:
-        return ConversationView(self)
+        return ConversationView(self.internal)
 
     @property
     def runtime_state(self) -> RuntimeState:
-        return RuntimeView(self)
+        return RuntimeView(self.internal)
 
     @property
     def config(self) -> AgentConfig | None:
         """The model and thinking level in force. None in a session opened without an agent."""
-        if self.agent is None:
+        owner = self.internal.owner
+        if (definition := definition_of(self.internal)) is None:
             return None
-        if (draft := self._draft) is not None:
+        if (draft := draft_of(owner)) is not None:
             return draft.config
-        with self._driver.log.lock:
-            return self._driver.workbench.config(self.agent, self._driver.log.state.overrides)
+        with owner.log.lock:
+            return edits_of(owner.services.edits, self.id).config(definition.settings, owner.log.state.overrides)
 
     @config.setter
     def config(self, config: AgentConfig) -> None:
-        (self._draft or refuse_change()).config = config
+        (draft_of(self.internal.owner) or refuse_change()).config = config
 
     @property
     def pending(self) -> list[e.PendingCall]:
-        """The calls that wait for a decision, those of sub-agents included."""
-        with self._driver.log.lock:
-            return [copy.deepcopy(one) for one in self._driver.log.state.pending if one.id not in self._driver.decided]
+        """The calls that wait for a decision, those of sub-agents and nested workflows included."""
+        with self.internal.owner.log.lock:
+            return copy.deepcopy(decisions.pending(self.internal.owner))
+
+    @property
+    def waits(self) -> list[e.Wait]:
+        """The questions, signals and timers that the run waits for, those of nested workflows included."""
+        with self.internal.owner.log.lock:
+            return copy.deepcopy(decisions.waits(self.internal.owner))
 
     @property
     def projection(self) -> Projection:
         """How large a request made now would be."""
-        with self._driver.log.lock:
-            state = self._driver.log.state
-            return Setup(self._bound.agent, state, self._driver.workbench).projection(state)
+        owner, name = self.internal.owner, self.internal.bound.program.name
+        if (definition := definition_of(self.internal)) is None:
+            raise ConfigError(f"The workflow {name} makes no requests of its own, so it has no projection")
+        with owner.log.lock:
+            state, edits = owner.log.state, edits_of(owner.services.edits, self.id)
+            return TurnConfig(definition, state, cache_of(owner.live), edits).projection(state)
 
     def snapshot(self) -> Snapshot:
         """One consistent, immutable picture."""
-        with self._driver.log.lock:
+        with self.internal.owner.log.lock:
             return Snapshot.of(self.state, self.config, self.runtime_state, self.conversation)
 
     async def refresh(self) -> None:
         """Take in what other processes have written."""
-        await self._runtime._host().open((await self._here()).id)
+        await self.internal.hosts.here().open((await self.internal.here()).id)
 
     async def send(self, input: object, *, key: str | None = None) -> Run[Output]:
-        """Queue a prompt. It is stored when this returns. The same key gives the same run."""
-        driver, message = await self._here(), AgentInput.of(input).to_message()
-        ticket = requests.expect_run(driver, requests.run_id_for(key), self._bound)
-        feed = ticket.feed(driver.live.context._bus)
-        return Run(self, driver, ticket, feed if await requests.send(driver, ticket, message) else None)
+        """Queue a prompt, or a workflow's arguments. It is stored when this returns. The same key is the same run."""
+        owner, caller = await self.internal.here(), self.internal.bound
+        message, run_id = caller.program.prompt(input), requests.run_id_for(key)
+        waiter = requests.expect_run(owner, run_id, caller)
+        feed = waiter.feed(owner.live.bus)
+        is_new = await requests.send(owner, waiter, message)
+        return Run(self.internal.hosts, self.id, run_id, caller, (owner, waiter), feed if is_new else None)
+
+    async def run(self, input: object, *, key: str | None = None) -> AgentOutput[Output]:
+        """`send`, and then the run's `output()`."""
+        return await (await self.send(input, key=key)).output()
 
     async def resume(self) -> Run[Output]:
-        """Carry on a paused, crashed or queued run, or retry a failed one. Otherwise give the last run."""
-        return await self._resume(retry=True)
+        """Carry on a parked, crashed or queued run, or retry a failed one. Otherwise give the last run.
 
-    async def _resume(self, retry: bool) -> Run[Output]:
-        """Without `retry`, a run that has failed since the caller last looked stays failed."""
-        driver, binding = await self._here(), self._bound
-        prompt = inbox.next_prompt(await driver.log.catch_up())
-        run = driver.log.state.run
-        if prompt and not (run and run.is_active):
-            run_id, run = prompt.run_id, None
-        elif run:
-            run_id = run.id
-        else:
-            raise SessionError(f"Session {self.id!r} has no run to resume; send it a prompt")
-        ticket = requests.expect_run(driver, run_id, binding)
-        feed = None if ticket.is_flowing else ticket.feed(driver.live.context._bus)
-        if run is None or run.is_active or ticket.is_posted or driver.log.state.head > driver.log.stored:
-            requests.carry_on(driver, ticket)
-        elif retry and run.can_retry and run.cause != "cancellation":
-            await requests.try_again(driver, ticket)
-        else:
-            driver.finish(ticket)
-            feed = None
-        return Run(self, driver, ticket, feed)
+        A run of another agent is taken over by this one, and its approvals are asked again.
+        """
+        owner, caller = await self.internal.here(), self.internal.bound
+        run_id, name, is_workflow = await requests.run_to_resume(owner)
+        if is_workflow not in (None, caller.program.kind == "workflow"):
+            raise ConfigError(
+                f"The run in session {self.id!r} is that of {name!r}, and an agent and a workflow cannot take over "
+                "each other's runs. Open the session with that one, or interrupt the run."
+            )
+        return await resume(self.internal.hosts, owner, run_id, caller, retry=True, takes_over=True)
 
     async def steer(self, input: object) -> None:
         """Add a message, which the model reads at the next turn boundary: in this run, or else in the next."""
         steering = e.Steered(AgentInput.of(input).to_message())
-        await requests.post(await self._here(), f"steer:{requests.new_id()}", steering)
+        await requests.post(await self.internal.here(), f"steer:{new_id()}", steering)
 
     async def interrupt(self) -> None:
         """Abandon the active run, keeping its text and results so far. Queued prompts are still served."""
-        driver = await self._here()
-        await asyncio.gather(*map(requests.interrupt, (driver, *driver.steps)), requests.interrupt_other_steps(driver))
+        owner = await self.internal.here()
+        await asyncio.gather(requests.interrupt(owner), interrupt_calls(self.internal.hosts.here(), owner))
 
     async def withdraw(self, run_id: str) -> bool:
         """Take back a queued prompt by its key or its run's id, and say whether it was still queued."""
-        return await requests.withdraw(await self._here(), require_name(run_id, "A run's id"))
+        return await requests.withdraw(await self.internal.here(), require_name(run_id, "A run's id"))
 
     async def approve(self, call_id: str, *, arguments: dict[str, Any] | None = None, by: str = "") -> None:
-        """Let a pending call run, perhaps with other arguments, once the session is resumed."""
+        """Let a pending call run, perhaps with other arguments, once the run goes on."""
         changed = None if arguments is None else json_object(arguments, "arguments")
-        await requests.decide(await self._here(), e.ApprovalDecided(call_id, True, _text(by, "by"), "", changed))
+        decision, caller = e.ApprovalDecided(call_id, True, _text(by, "by"), "", changed), self.internal.caller
+        await decisions.decide(await self.internal.here(), decision, caller.program if caller else None)
 
     async def deny(self, call_id: str, reason: str = "", *, by: str = "") -> None:
         """Refuse a pending call. The model is told the reason."""
         decision = e.ApprovalDecided(call_id, False, _text(by, "by"), _text(reason, "reason"))
-        await requests.decide(await self._here(), decision)
+        await decisions.decide(await self.internal.here(), decision, None)
+
+    async def answer(self, wait_id: str, value: object, *, by: str = "") -> None:
+        """Answer one of the questions in `waits`. A value that does not fit the question's type is refused."""
+        given = e.WaitEnded(wait_id, "answered", to_stored(value, "An answer"), _text(by, "by"))
+        await decisions.answer(await self.internal.here(), given)
+
+    async def signal(self, name: str, value: object = None, *, key: str | None = None) -> None:
+        """Send a signal, which is kept until a workflow in this session receives it. A key counts once."""
+        sent = e.Signalled(
+            require_name(name, "A signal's name"), requests.run_id_for(key), to_stored(value, "A signal")
+        )
+        await decisions.signal(await self.internal.here(), sent)
 
     @overload
     async def call(
@@ -197,44 +209,31 @@ class Session(Generic[Output, Deps]):
 
         Raises `UnknownOutcomeError` if it started and left no result, and `ToolError` if it failed.
         """
-        from perdure.engine.step import call_step
-
-        key = require_name(key, "A key")
-        return await call_step(await self._here(), self._binding, as_tool(tool), arguments or {}, key)
+        return await call_once(self.internal, tool, arguments or {}, require_name(key, "A key"))
 
     @asynccontextmanager
     async def edit(self) -> AsyncIterator[Draft]:
         """Change the messages, prompt, tools, limit, model or thinking level, all at once, at a turn boundary."""
-        if self._draft is not None:
-            yield self._draft
-            return
-        driver = await self._here()
-        await driver.log.catch_up()
-        here = Session[Output, Deps](self._runtime, driver, self._binding)
-        draft = Draft(driver, here.conversation, here.runtime_state, here.config)
-        drafts = {**(_drafts.get() or {}), self._driver: draft}
-        token = _drafts.set(drafts)
-        try:
+        if (draft := draft_of(self.internal.owner)) is not None:
             yield draft
-        finally:
-            drafts.clear()  # for tasks that were started inside the block
-            _drafts.reset(token)
-        if entry := draft._settle(driver, self.agent):
-            self._runtime._share_objects(driver)
-            await requests.edit(driver, entry)
+            return
+        owner = await self.internal.here()
+        await owner.log.catch_up()
+        here = Session(Handle(self.internal.hosts, owner, self.internal.caller), self._agent)
+        draft = Draft(owner, here.conversation, here.runtime_state, here.config)
+        async with editing(draft, self.internal.owner, owner, definition_of(self.internal)):
+            yield draft
 
     async def compact(self) -> None:
         """Compact now, or at the next turn boundary of a run."""
-        driver = await self._here()
-        driver.binding = driver.binding or self._bound
-        await requests.compact(driver)
+        await requests.compact(await self.internal.here(), self.internal.bound)
 
     async def events(self, after: int = 0, *, follow: bool = False) -> AsyncGenerator[AgentEvent, None]:
         """The stored events with a `seq` above `after`. With `follow`, all later events too, live ones included."""
         require_number("after", after, inclusive=True)
-        driver = await self._here()
-        await driver.log.catch_up()
-        events = reading.follow(driver, after) if follow else reading.stored_events(driver, after, driver.log.stored)
+        owner = await self.internal.here()
+        await owner.log.catch_up()
+        events = reading.follow(owner, after) if follow else reading.stored_events(owner, after, owner.log.stored)
         async with aclosing(events):
             async for event in events:
                 yield event
@@ -247,47 +246,30 @@ class Session(Generic[Output, Deps]):
 
     async def fork(self, turn: int | None = None, *, id: str | None = None) -> Session[Output, Deps]:
         """A new session with this one's history, up to its `turn`th model reply and that reply's results."""
-        driver = await self._here()
+        from perdure.engine.sessions.transfer import fork_entries
+
+        owner, hosts = await self.internal.here(), self.internal.hosts
         await self.refresh()
-        entries = await fork_entries(driver.host.store, self.id, driver.log.stored, turn)
-        forked = await self._runtime._create(id, driver.info.agent, self.metadata, entries)
-        forked.binding = self._binding
-        forked.workbench.models, forked.workbench.tools = dict(driver.workbench.models), dict(driver.workbench.tools)
-        self._runtime._share_objects(forked)
-        return Session(self._runtime, forked, self._binding)
+        entries = await fork_entries(owner.log, turn)
+        info = SessionInfo(id_or_new(id), owner.info.agent, metadata=self.metadata)
+        forked = await hosts.here().add([new_session(info, entries)])
+        if edits := owner.services.edits.get(self.id):
+            owner.services.edits[forked.id] = edits.copy()
+        caller = self.internal.caller
+        return Session(
+            Handle(hosts, forked, caller and Caller(caller.program, caller.deps, caller.approve)), self._agent
+        )
 
     async def export(self) -> str:
         """The session, its sub-agents, its steps and its media as JSON Lines, for `Runtime.import_session`."""
-        from perdure.engine.transfer import export
+        from perdure.engine.sessions.transfer import export
 
-        return await export((await self._here()).host.store, self.id)
+        return await export((await self.internal.here()).log.store, self.id)
 
     async def set_metadata(self, metadata: dict[str, Any]) -> None:
-        driver, metadata = await self._here(), json_object(metadata, "metadata")
-        await driver.host.store.set_metadata(self.id, metadata)
-        driver.info = replace(driver.info, metadata=metadata)
-
-    @property
-    def _bound(self) -> Binding:
-        if self._binding is None:
-            raise ConfigError(f"Session {self.id!r} was opened without an agent; use runtime.session(agent, id)")
-        return self._binding
-
-    @property
-    def _draft(self) -> Draft | None:
-        return drafts.get(self._driver) if (drafts := _drafts.get()) else None
-
-    async def _here(self) -> Driver:
-        """The driver for the running event loop, which need not be the one that opened the session."""
-        home = self._driver
-        if (host := self._runtime._host()) is home.host:
-            return home
-        driver = await host.open(self.id)
-        driver.binding = driver.binding or self._binding
-        self._runtime._share_objects(driver)
-        if not home.host.is_alive:
-            driver.workbench, self._driver = home.workbench, driver
-        return driver
+        owner, metadata = await self.internal.here(), json_object(metadata, "metadata")
+        await owner.log.store.set_metadata(self.id, metadata)
+        owner.info = replace(owner.info, metadata=metadata)
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r}: {self.status}>"

@@ -94,7 +94,7 @@ async def test_an_export_reads_however_it_was_saved(exported, save):
         (lambda text: text.rsplit("\n", 3)[0], "cut off"),
         (lambda text: text[:-5], "line "),
         (lambda text: '{"role": "user"}', "not a perdure export"),
-        (lambda text: text.replace('"perdure_export":1', '"perdure_export":2'), "upgrade"),
+        (lambda text: text.replace('"perdure_export":2', '"perdure_export":3'), "upgrade"),
         (lambda text: text.replace('"media":"iV', '"media":"jV'), "missing or damaged"),
         (lambda text: text.replace('"call_id":"call_', '"call_id":"x', 1), "contradict"),
         (lambda text: text.replace('"id":"s/step', '"id":"other/step'), "descendant"),

@@ -171,7 +171,7 @@ async def test_every_session_finishes_while_workers_die_and_both_servers_restart
                     stored = [event async for event in (await reader.open(f"s{n}")).events()]
                     assert [event.data for event in seen] == [stored[event.seq - 1].data for event in seen]
                     assert [event.seq for event in seen] == list(range(1, len(seen) + 1))
-                    waiting = (await reader._store.tail(f"s{n}", None)).inbox
+                    waiting = (await reader.internal.store.tail(f"s{n}", None)).inbox
                     assert sum(event.event_type == "steered" for event in stored) + len(waiting) == 1
                     results = [event.data.outcome for event in stored if event.event_type == "tool_finished"]
                     assert len(results) == steps and set(results) <= {"ok", "unknown"}

@@ -11,10 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 from perdure import Agent, AgentContext, AgentEvent, ContextConfig, Deny, RunError, Runtime, tool
-from perdure.engine import requests
 from perdure.events import SubagentEvent, TextDelta
-from perdure.journal.entries import RunStarted, run_key
-from perdure.types.messages import Message
 from tests.cluster import history
 from tests.stores.helpers import eventually
 from tests.support.chat_server import Failure, Reply, call
@@ -76,8 +73,8 @@ async def test_a_follower_in_a_third_process_gets_live_text_too(cluster, serve):
         return await anext(one.data.text async for one in watched.events(follow=True) if type(one.data) is TextDelta)
 
     following = asyncio.create_task(first_text())
-    await eventually(lambda: "s" in watched._runtime._store._listeners)
-    await watched._runtime._store.catch_word()
+    await eventually(lambda: "s" in watched.internal.hosts.store._listeners)
+    await watched.internal.hosts.store.catch_word()
     run = await session.send("Count")
     assert await asyncio.wait_for(following, 20) == "One"
     hold.set()
@@ -218,11 +215,10 @@ async def test_a_sender_may_leave_at_once(cluster, serve):
     await eventually(lambda: sql(cluster.store, "SELECT status FROM sessions") == [("finished",)])
 
 
-async def test_a_prompt_that_was_stored_and_never_signalled_is_found(cluster, serve):
-    await cluster.worker(Agent(serve("Found").model(), name="renamed"))
-    async with Runtime(cluster.store) as dying:  # does what a sender does before it signals, and no more
-        session = await dying.session(Agent(serve().model()), "s")
-        await requests.post(session._driver, run_key("1"), RunStarted("1", "renamed", Message.user("Go")))
+async def test_work_that_a_process_without_temporal_has_stored_is_found(cluster, serve):
+    await cluster.worker(agent := Agent(serve("Found").model()))
+    async with Runtime(cluster.store) as plain:
+        await plain.start(agent, "Go", session="s")
     await eventually(lambda: sql(cluster.store, "SELECT status FROM sessions") == [("finished",)])
 
 

@@ -207,10 +207,10 @@ async def test_opening_from_a_snapshot_equals_the_full_fold(serve, tmp_path, mon
     async with Runtime(url) as runtime:
         await agent.run("Read.", runtime=runtime, session="s")
     async with Runtime(url) as runtime:
-        read, real_read = [], runtime._store.read
-        monkeypatch.setattr(runtime._store, "read", lambda id, seqs: read.extend(seqs) or real_read(id, seqs))
+        read, real_read = [], runtime.internal.store.read
+        monkeypatch.setattr(runtime.internal.store, "read", lambda id, seqs: read.extend(seqs) or real_read(id, seqs))
         session = await runtime.session(agent, "s")
-        opened, cost = session._driver.log.state, len(read)
+        opened, cost = session.internal.owner.log.state, len(read)
         folded = fold([event.data async for event in session.events()])
     assert cost < 300 < 1_200 < folded.head
     assert msgspec.structs.replace(opened, window=None) == msgspec.structs.replace(folded, window=None)

@@ -165,7 +165,6 @@ def test_without_an_agent_any_stored_session_can_be_read_and_decided_on(serve, s
 
 
 def test_a_decision_made_elsewhere_is_taken_up(serve, start, store, monkeypatch):
-    monkeypatch.setattr(work, "SWEEP_SECONDS", 0.05)
     client = start(Agent(serve(call("refund", order="A1"), "Done.").model(), tools=[refund]))
     run = client.say(session := client.create(), "Refund")
     with Runtime(store) as other:

@@ -44,5 +44,7 @@ def serve(
         if not is_loopback:
             streams.tell("Other machines can reach this address, and the token travels unencrypted: put TLS in front.")
 
-    was_interrupted = serve_until_signal(AgentServer(*agents, runtime=runtime, token=token), host, port, announce)
+    was_interrupted = serve_until_signal(
+        AgentServer(*agents, runtime=runtime, token=token), runtime, host, port, announce
+    )
     return Exit.INTERRUPTED if was_interrupted else Exit.FINISHED

@@ -40,11 +40,12 @@ def worker(
     import asyncio
     from dataclasses import replace
 
-    from perdure.cluster import Temporal, Worker
+    from perdure.cluster import Worker
+    from perdure.cluster.settings import settings_of
 
     given: dict[str, Any] = {"namespace": namespace, "task_queue": task_queue, "tls": tls or None, "tls_ca": tls_ca}
     given |= {"tls_cert": tls_cert, "tls_key": tls_key, "tls_server_name": tls_server_name}
-    settings = replace(Temporal._of(temporal), **{name: value for name, value in given.items() if value is not None})
+    settings = replace(settings_of(temporal), **{name: value for name, value in given.items() if value is not None})
     agents = [load_agent(spec) for spec in agent]
     running = Worker(
         *agents,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -15,7 +16,10 @@ from typing import Any
 import msgspec
 
 from perdure.context.bus import BUFFER, Listener
-from perdure.engine.driver import Driver
+from perdure.engine.core.live import Live
+from perdure.engine.core.log import Log
+from perdure.engine.sessions.owner import SessionOwner
+from perdure.engine.sessions.workers import Relay
 from perdure.journal import codec
 from perdure.journal import entries as e
 from perdure.journal.events import CompactionStarted, ModelStarted, StateChanged, SubagentEvent, ToolOutput
@@ -59,9 +63,9 @@ def _unpack(packed: list[Any]) -> AgentEvent:
     return AgentEvent(event_type, data, *rest)
 
 
-def transmit(driver: Driver, store: PostgresStore) -> Listener:
+def transmit(owner: SessionOwner, store: PostgresStore) -> Listener:
     """Broadcast the session's live events for as long as the result is held."""
-    numbers, log = count(), driver.log
+    numbers, log = count(), owner.log
 
     def deliver(event: AgentEvent) -> None:
         if event.seq is not None or type(event.data) is StateChanged:  # a follower has those from the journal
@@ -71,29 +75,50 @@ def transmit(driver: Driver, store: PostgresStore) -> Listener:
             if len(line := json.dumps([number, log.stored, _pack(event)], separators=(",", ":"))) <= MAX_EVENT_BYTES:
                 store.broadcast(log.session_id, f"\n{line}\n")
 
-    driver.live.context._bus.add(listener := Listener(deliver))
+    owner.live.bus.add(listener := Listener(deliver))
     return listener
 
 
-class Receiver:
+class Receiver(Relay):
     """Passes a reply's deltas on only while it has had them all. The rest of the text comes with the stored reply."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._log, self._live = driver.log, driver.live
+    def __init__(self, store: PostgresStore, log: Log, live: Live) -> None:
+        self._store, self._log, self._live = store, log, live
+        self._listeners = 0
+        self._stop_listening: Callable[[], None] = lambda: None
         self._partial = ""
         self._early: deque[tuple[int, int, AgentEvent]] = deque(maxlen=BUFFER)
         self._number = -1
         self._has_all_deltas = False
 
-    def hear(self, text: str) -> None:
+    def listen(self) -> Callable[[], None]:
+        def stop() -> None:
+            self._listeners -= 1
+            if not self._listeners:
+                self._stop_listening()
+
+        if not self._listeners:
+            self._stop_listening = self._store.listen(self._log.session_id, self._hear)
+        self._listeners += 1
+        return stop
+
+    async def ready(self) -> None:
+        await self._store.catch_word()
+
+    def publish(self, entry: e.Entry, publish: Callable[[], None]) -> None:
+        self._before(entry)
+        publish()
+        self._pass_on()
+
+    def _hear(self, text: str) -> None:
         *lines, self._partial = (self._partial + text).split("\n")
         for line in filter(None, lines):
             with suppress(Exception):  # cut by a lost connection, or from another version
                 number, stored, packed = json.loads(line)
                 self._early.append((number, stored, _unpack(packed)))
-        self.pass_on()
+        self._pass_on()
 
-    def pass_on(self) -> None:
+    def _pass_on(self) -> None:
         """Emit the events that the journal has caught up with."""
         while self._early and self._early[0][1] <= self._log.stored:
             number, stored, event = self._early.popleft()
@@ -116,14 +141,13 @@ class Receiver:
                 self._has_all_deltas = True
         live.send(event)
 
-    def before(self, entry: e.Entry) -> None:
-        """Call it before a stored entry is published."""
+    def _before(self, entry: e.Entry) -> None:
         is_reply = type(entry) is e.ModelReplied
         if type(entry) is e.RunResumed or (
             isinstance(entry, e.ModelReplied) and not entry.message.text.startswith("".join(self._live.text))
         ):
             self._take_back()
-        if is_reply or isinstance(entry, e.RunResumed | e.RunEnded | e.RunPaused):
+        if is_reply or isinstance(entry, e.RunResumed | e.Ending):
             self._has_all_deltas = self._live.is_streaming = False
 
     def _take_back(self) -> None:

@@ -62,13 +62,13 @@ class Temporal:
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ConfigError("A client certificate needs both tls_cert and tls_key")
 
-    @staticmethod
-    def _of(given: str | Temporal) -> Temporal:
-        """A bare address takes its other settings from the environment."""
-        if isinstance(given, Temporal):
-            return given
-        found: dict[str, Any] = {name: value for name, key in _VARIABLES.items() if (value := os.environ.get(key))}
-        return Temporal(given, tls=os.environ.get("TEMPORAL_TLS", "").lower() in ("1", "true"), **found)
+
+def settings_of(given: str | Temporal) -> Temporal:
+    """A bare address takes its other settings from the environment."""
+    if isinstance(given, Temporal):
+        return given
+    found: dict[str, Any] = {name: value for name, key in _VARIABLES.items() if (value := os.environ.get(key))}
+    return Temporal(given, tls=os.environ.get("TEMPORAL_TLS", "").lower() in ("1", "true"), **found)
 
 
 def shared(store: Store) -> PostgresStore:

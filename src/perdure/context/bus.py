@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import weakref
+from asyncio import _get_running_loop as running_loop_or_none
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +18,7 @@ BUFFER = 10_000
 
 def wake(waiter: asyncio.Future[Any]) -> None:
     """Complete a future from any thread."""
-    if asyncio._get_running_loop() is waiter.get_loop():
+    if running_loop_or_none() is waiter.get_loop():
         if not waiter.done():
             waiter.set_result(None)
     else:
@@ -81,14 +82,18 @@ class Subscription:
         return self
 
     async def __anext__(self) -> AgentEvent:
-        while self._events or await self._arrival():
+        while self._events or await self.arrival():
             try:
                 return self._events.popleft()
             except IndexError:  # another thread got there first
                 continue
         raise StopAsyncIteration
 
-    async def _arrival(self) -> bool:
+    def take_ready(self) -> AgentEvent | None:
+        """For a subscription with only one reader."""
+        return self._events.popleft() if self._events else None
+
+    async def arrival(self) -> bool:
         while not self._events:
             with self._bus.lock:
                 if self._events:
@@ -109,7 +114,7 @@ class Subscription:
 class EventBus:
     """Holds its receivers weakly, so that one that is dropped is freed.
 
-    A session has a bus of its own, which passes everything `upstream` to its context's. So the reader of a run gets
+    A session has a bus of its own, which passes a run's events `upstream` to its caller's. So the reader of a run gets
     only that session's events, however many sessions share the context.
     """
 
@@ -140,5 +145,5 @@ class EventBus:
             for ref in self._receivers:
                 if (receiver := ref()) is not None:
                     receiver.deliver(event)
-            if (upstream := self.upstream) is not None and upstream._receivers:
+            if (upstream := self.upstream) is not None:
                 upstream.emit(event)

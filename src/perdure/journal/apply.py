@@ -12,7 +12,7 @@ from perdure.journal.window import Slot
 from perdure.types.messages import Message, StopReason, ToolCallPart, Usage
 
 _ENDINGS = {"failed": StopReason.ERROR, "interrupted": StopReason.ABORTED}
-_PROVIDERS_FRAMING = 500  # tokens that a provider may add to any request, which say nothing of drift
+_PROVIDERS_FRAMING = 800  # tokens that a provider may add to any request, which say nothing of drift
 
 
 def fold(entries: Iterable[e.Entry]) -> Transcript:
@@ -63,6 +63,7 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             run.rejected_answers += type(entry) is e.AnswerRejected
             _add(state, entry.message)
         case e.ApprovalRequested(via=None):
+            _progress(run, entry)
             _ask(state, state.calls[entry.again_for or entry.call.id], entry)
         case e.ApprovalRequested(via=str(via)):
             state.calls[via].nested[entry.call.id] = Approval(entry)
@@ -106,7 +107,7 @@ def _resumed(state: Transcript, run: RunState, entry: e.RunResumed) -> None:
         run.crashes.append(entry.at)
         run.is_recovering = True
     if entry.agent not in ("", run.agent):  # what was approved for one agent's tool does not pass to another's
-        run.agent = entry.agent
+        run.agent, run.has_new_agent = entry.agent, True
         for call in state.calls.values():
             call.is_parked = False
             if call.approval and (call.approval.decision is None or call.approval.decision.approved):
@@ -153,8 +154,8 @@ def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> N
     _spend(state, run, (usage,))
     if usage.input_tokens:
         state.counters.report(usage.input_tokens, state.window.size // 4)
-        expected = state.window.size // 4 + entry.overhead + _PROVIDERS_FRAMING
-        if not state.first_drift and state.counters.has_drifted and usage.input_tokens > 2 * expected:
+        expected = state.window.size // 4 + entry.overhead
+        if not state.first_drift and state.counters.has_drifted and usage.input_tokens > 2 * expected + _PROVIDERS_FRAMING:
             state.first_drift = state.head
         state.window.report(usage.input_tokens, entry.overhead, usage.model)
         if usage.input_tokens > state.windows.get(usage.model, usage.input_tokens):  # that guess was too low
@@ -162,6 +163,7 @@ def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> N
     state.counters.iteration += 1
     state.counters.stop_reason = entry.stop_reason
     run.turns += 1
+    run.has_new_agent = False
     if not run.has_lost_call:
         _progress(run, entry)
     run.overflows, run.just_compacted, state.was_refused = 0, False, False
@@ -182,7 +184,7 @@ def _tool_finished(state: Transcript, run: RunState, entry: e.ToolFinished) -> N
         state.has_cuts |= entry.uncut is not None
     if state.waits and call.started and call.started.repeatable:
         _drop_waits(state, call)
-    if run.is_recovering and entry.is_error:
+    if run.is_recovering and call.starts > 1 and entry.is_error:
         run.has_lost_call = True
     else:
         _progress(run, entry)

@@ -1,6 +1,7 @@
 """The one definition of due: whose turn it is in a session, and from when."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 from msgspec import Struct
 
@@ -82,3 +83,33 @@ def _arrivals(state: Transcript, inbox: Inbox, run_id: str) -> Iterator[e.InboxI
     for wait in state.waits.values():
         if wait.kind == "signal" and (signals := inbox.signals.get(wait.name)):
             yield next(iter(signals.values()))
+
+
+def wait_endings(
+    state: Transcript, inbox: Inbox, now: int, is_outermost: bool
+) -> list[tuple[str, e.InboxItem | None, e.WaitEnded]]:
+    """The waits that are over, in the order in which that happened, each with the inbox item that ends it, if any.
+
+    The order does not depend on when anyone looks: a signal that came in time beats a deadline that has since passed.
+    Only the outermost session ends a wait. A nested one is told through its inbox.
+    """
+    found: list[tuple[str, e.InboxItem | None, e.WaitEnded]] = [
+        (key, item, item) for key, item in inbox.items.items() if type(item) is e.WaitEnded
+    ]
+    if not is_outermost:
+        return found
+    untaken: dict[str, Iterator[tuple[str, e.Signalled]]] = {}
+    for wait in state.waits.values():
+        if wait.kind == "signal" and wait.name in inbox.signals:
+            signals = untaken.get(wait.name) or iter(inbox.signals[wait.name].items())
+            if first := next(signals, None):
+                key, signal = first
+                is_in_time = wait.deadline is None or signal.at <= wait.deadline
+                untaken[wait.name] = signals if is_in_time else chain([first], signals)
+                if is_in_time:
+                    ending = e.WaitEnded(wait.wait_id, "signalled", signal.value, signal.name, at=signal.at)
+                    found.append((key, signal, ending))
+                    continue
+        if wait.kind != "question" and wait.deadline is not None and wait.deadline <= now:
+            found.append(("", None, e.WaitEnded(wait.wait_id, "expired", at=wait.deadline)))
+    return sorted(found, key=lambda one: one[2].at)

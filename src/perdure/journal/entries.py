@@ -113,7 +113,8 @@ class StepStarted(_Entry, frozen=True, tag="step_started"):
     kind: Literal["call", "run", "now"]
     name: str
     arguments: dict[str, Any] = {}
-    counted: tuple[int, int] = (0, 0)  # for a step that is tried again, its model and tool calls that are accounted for
+    attempt: int = 1  # above 1 when a failed run is resumed, and tries its last step again under the same id
+    counted: tuple[int, int] = (0, 0)  # the model and tool calls that its earlier attempts have accounted for
 
 
 class ToolStarted(_Entry, frozen=True, tag="tool_started"):
@@ -230,7 +231,7 @@ class WaitEnded(_Entry, frozen=True, tag="wait_ended"):
     wait_id: str
     outcome: Literal["answered", "signalled", "expired", "cancelled"]
     value: Any = None
-    by: str = ""
+    by: str = ""  # who answered, or the signal's name
 
 
 class Signalled(_Entry, frozen=True, tag="signalled"):
@@ -354,6 +355,10 @@ _AFTER_A_WAIT = frozenset({RunResumed, RunPaused, RunWaiting, ApprovalDecided, W
 def may_follow_a_wait(entry: Entry) -> bool:
     """Whether the time before an entry may have been spent waiting or crashed. If not, it was spent working."""
     return type(entry) in _AFTER_A_WAIT
+
+
+def has_expired(pending: PendingCall | Wait, now: int) -> bool:
+    return pending.expires_at is not None and pending.expires_at <= to_datetime(now)
 
 
 def usage_of(entry: Entry) -> tuple[Usage, ...]:

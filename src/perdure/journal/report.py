@@ -7,7 +7,6 @@ import msgspec
 
 from perdure.journal import entries as e
 from perdure.journal.transcript import ANSWER_TOOL, parse_arguments
-from perdure.types.errors import ToolError
 from perdure.types.messages import ReasoningPart, StopReason, Usage
 from perdure.types.output import STATUS_KEY, AgentOutput, OutputContent, RunStatus
 from perdure.types.trace import ReasoningStep, ReasoningStepType, TokenUsage, ToolUsage
@@ -18,6 +17,8 @@ class Report:
         self.status: RunStatus = "interrupted"  # of a prompt that was withdrawn, and so has no entries
         self.usage: list[Usage] = []
         self.tool_calls = 0
+        self.agent = ""
+        self.is_workflow = False
         self._ending: e.RunEnded | None = None
         self._reply: e.ModelReplied | None = None
         self._arguments: dict[str, Any] = {}
@@ -36,6 +37,10 @@ class Report:
         match entry:
             case e.ModelReplied():
                 self._add_reply(entry)
+            case e.RunStarted():
+                self.agent, self.is_workflow = entry.agent, entry.is_workflow
+            case e.StepStarted(kind="call" | "run"):
+                self._tools[entry.call_id], self._arguments[entry.call_id] = None, entry.arguments
             case e.ToolStarted():
                 self._arguments[entry.call_id] = entry.arguments
                 self._started.add(entry.call_id)
@@ -43,8 +48,10 @@ class Report:
                 self._add_result(entry)
             case e.RunPaused():
                 self.status = "paused"
+            case e.RunWaiting():
+                self.status = "waiting"
             case e.RunResumed():
-                self._ending = None
+                self._ending, self.agent = None, entry.agent or self.agent
             case e.RunEnded():
                 self.status, self._ending = entry.status, entry
 
@@ -74,8 +81,13 @@ class Report:
         else:
             self._tools[entry.call_id] = ToolUsage.succeeded(entry.name, arguments, entry.value, entry.duration_ms)
 
+    @property
+    def answer(self) -> str | None:
+        """The JSON of a typed answer."""
+        return self._ending.answer if self._ending else None
+
     def output(self, parse: Callable[[str], Any] | None) -> AgentOutput[Any]:
-        """`parse` makes the typed value of a structured answer."""
+        """`parse` makes the typed value of a structured answer, or raises `ToolError`."""
         ending, text = self._ending, self._reply.message.text if self._reply else ""
         content = OutputContent.text(text) if text or self.status == "finished" else OutputContent.EMPTY
         metadata: dict[str, Any] = {} if self.status == "finished" else {STATUS_KEY: self.status}
@@ -84,11 +96,10 @@ class Report:
             content = OutputContent.error(ending.error)
             metadata |= {"perdure.limit": ending.limit} if ending.limit else {}
         elif ending and ending.answer is not None:
-            content = OutputContent.json(msgspec.json.decode(ending.answer))
-            try:
-                parsed = parse(ending.answer) if parse else parsed
-            except ToolError as error:
-                raise ToolError(f"The stored answer does not fit the agent's present output type: {error}") from None
+            value = msgspec.json.decode(ending.answer)
+            is_text = self.is_workflow and isinstance(value, str)
+            content = OutputContent.text(value) if is_text else OutputContent.json(value)
+            parsed = parse(ending.answer) if parse else parsed
         if ending and self.status == "finished":
             self._step(ReasoningStepType.FINAL_ANSWER, content.to_text(), ending.at)
             if self._reply and self._reply.stop_reason is StopReason.LENGTH:

@@ -54,7 +54,12 @@ class OpenCall(Struct):
 
     @property
     def is_waiting(self) -> bool:
-        return any(approval.decision is None for approval in self.approvals)
+        return self.is_parked or (self.approval is not None and self.approval.decision is None)
+
+    @property
+    def news(self) -> int:
+        """Rises with each decision, answer, signal or deadline that comes for its session."""
+        return len(self.ended_waits) + sum(one.decision is not None for one in self.nested.values())
 
 
 class Spent(Struct):
@@ -73,12 +78,13 @@ class RunState(Struct):
     status: Literal["running", "paused", "waiting", "finished", "interrupted", "failed"] = "running"
     is_workflow: bool = False
     has_deps: bool = False
+    has_new_agent: bool = False  # it has been taken over since the last reply
     due_since: int = 0  # when it last started, resumed or was given what it had parked for
     has_news: bool = False  # it is parked, and something that it waited for has come
     progress_at: int = 0
     crashes: list[int] = field(default_factory=list)  # the time of each recovery since then
-    is_recovering: bool = False  # it has crashed, and no call has come to an end by itself since
-    has_lost_call: bool = False  # a crash has cost it a call, and so the model may only be trying that again
+    is_recovering: bool = False  # it has crashed, and has started no call since
+    has_lost_call: bool = False  # a call crashed in each attempt, so a new reply may only ask for that again
     can_retry: bool = False
     cause: Cause | None = None
     resumed_at: int = 0  # the sequence number of the latest retry

@@ -10,15 +10,15 @@ from mcp import MCPError, types
 from mcp.server import ServerRequestContext
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from perdure.engine import requests
+from perdure.engine.sessions import requests
 from perdure.events import ModelStarted, SubagentEvent, ToolStarted
 from perdure.journal.entries import PendingCall
 from perdure.outputs import ErrorOutputModel
 from perdure.run import Run
 from perdure.session import Session
-from perdure.types.errors import AgentError, RunError, SessionError
+from perdure.types.errors import AgentError, SessionError
 from perdure.types.jsonable import compact_json
-from perdure.types.output import AgentOutput
+from perdure.types.output import AgentOutput, RunError
 from perdure.types.terminal import printable
 from perdure.workspace.preview import preview_of
 
@@ -47,7 +47,7 @@ class AgentCall:
             return await self._work(task, answers)
         except anyio.get_cancelled_exc_class():
             with anyio.CancelScope(shield=True), suppress(AgentError):
-                await requests.stop(self._session._driver, self._run_id)  # by id: another call's may be running
+                await requests.stop(self._session.internal.owner, self._run_id)  # by id: another call's may be running
             raise
 
     async def _work(self, task: str, answers: Mapping[str, object]) -> Result:

@@ -10,13 +10,12 @@ from contextlib import AsyncExitStack, contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from perdure.agent import Agent
-from perdure.engine.definition import Approver
-from perdure.engine.requests import new_id
+from perdure.hooks import Approver
 from perdure.mcp.sdk import load_sdk, own_version
 from perdure.runtime import Runtime
 from perdure.tools.threads import in_thread
 from perdure.types.errors import AgentError, ConfigError
-from perdure.types.text import require_name
+from perdure.types.text import new_id, require_name
 
 if TYPE_CHECKING:
     from mcp import types

@@ -34,7 +34,7 @@ class Access:
         self._service = service
         self._patience = patience
         self._cloud = _cloud_of(name, service, options)
-        self._address = address_of(service, options.get("base_url"))
+        self.address = address_of(service, options.get("base_url"))
         self._headers = {header.lower(): value for header, value in (options.get("headers") or {}).items()}
         self._usual_headers = {h: v for h, variable in service.header_variables if (v := os.environ.get(variable))}
         self._endpoint: Endpoint | None = None
@@ -50,12 +50,12 @@ class Access:
         self._sign: Callable[[str, bytes], Any] | None = None
         if callable(key):
             self._sign = self._ask_for_key
-        elif self._cloud and not (self._key or "authorization" in self._headers or "@" in self._address.netloc):
+        elif self._cloud and not (self._key or "authorization" in self._headers or "@" in self.address.netloc):
             self._sign = self._cloud.sign
 
     async def endpoint(self, route: Callable[[], tuple[str, dict[str, str]]]) -> Endpoint:
         if self._endpoint is None:
-            address = await self._in_time(self._cloud.locate, self._address) if self._cloud else self._address
+            address = await self._in_time(self._cloud.locate, self.address) if self._cloud else self.address
             self._endpoint = self._endpoint or self._open(address, *route())
         return self._endpoint
 
@@ -64,7 +64,7 @@ class Access:
 
     def redact(self, text: str, fresh_headers: Mapping[str, str]) -> str:
         in_headers = secrets_in_headers({**self._headers, **fresh_headers})
-        return redact(text, [self._key, *in_headers, *secrets_in_address(self._address)])
+        return redact(text, [self._key, *in_headers, *secrets_in_address(self.address)])
 
     @property
     def remedy(self) -> str:

@@ -17,7 +17,8 @@ from perdure.server.chat import SESSION_HEADER, Json, split_conversation
 from perdure.server.errors import Refusal
 from perdure.server.schemas import InPath
 from perdure.server.work import AnySession
-from perdure.types.errors import ConfigError, RunError, SessionError
+from perdure.types.errors import ConfigError, SessionError
+from perdure.types.output import RunError
 from perdure.types.text import require_name
 
 router = APIRouter(tags=["ag-ui"])

@@ -18,10 +18,10 @@ from perdure.server.errors import Refusal
 from perdure.server.schemas import IdempotencyKey, InPath
 from perdure.server.service import Service
 from perdure.types.deltas import ModelRetry, TextDelta
-from perdure.types.errors import AgentError, ConfigError, RunError
+from perdure.types.errors import AgentError, ConfigError
 from perdure.types.input import AgentInput
 from perdure.types.messages import MediaPart, Message
-from perdure.types.output import AgentOutput
+from perdure.types.output import AgentOutput, RunError
 from perdure.types.trace import TokenUsage
 
 router = APIRouter(tags=["openai"])
@@ -66,7 +66,7 @@ async def complete_chat(access: Checked, body: ChatRequest, key: IdempotencyKey 
     headers = {SESSION_HEADER: session_id}
     if body.stream:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        chunks = _chunks(service, run, head, streams_text=agent._output is None, with_usage=with_usage)
+        chunks = _chunks(service, run, head, streams_text=agent.internal.parse_answer is None, with_usage=with_usage)
         return sse.EventStream(service, chunks, lambda refusal: sse.frame(refusal.body), headers)
     with service.waiting():
         output = await _answer(service, run)

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from msgspec import Struct
 
-from perdure.engine.log import entries_of
+from perdure.engine.core.log import entries_of
 from perdure.journal.entries import RunStarted, usage_of
 from perdure.ports.store import SessionInfo, Store
 from perdure.types.pricing import cost_of

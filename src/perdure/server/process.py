@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import uvicorn
 
+from perdure.runtime import Runtime
 from perdure.server.app import AgentServer
 from perdure.types.errors import AgentError, ConfigError
 
@@ -17,11 +18,12 @@ _OPEN_FILES = 16_384  # a streaming session takes two, and many systems allow 1,
 _FOR_SLOW_READERS = 3  # seconds, after the runtime's own grace
 
 
-def serve_until_signal(server: AgentServer, host: str, port: int, announce: Callable[[str, bool], None]) -> bool:
+def serve_until_signal(
+    server: AgentServer, runtime: Runtime, host: str, port: int, announce: Callable[[str, bool], None]
+) -> bool:
     """Returns whether the signal was Ctrl-C. `announce` gets the address, and whether it is on loopback."""
     _allow_more_open_files()
     signals: list[int] = []
-    runtime = server._service.runtime
     config = uvicorn.Config(
         server,
         lifespan="on",
@@ -30,7 +32,7 @@ def serve_until_signal(server: AgentServer, host: str, port: int, announce: Call
         access_log=False,
         server_header=False,
         backlog=_BACKLOG,
-        timeout_graceful_shutdown=int(runtime._grace) + _FOR_SLOW_READERS,
+        timeout_graceful_shutdown=int(runtime.internal.grace) + _FOR_SLOW_READERS,
     )
     running = uvicorn.Server(config)
 

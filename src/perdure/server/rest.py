@@ -134,7 +134,7 @@ async def approve(
 ) -> schemas.Session:
     """Let a pending call run, and carry the run on. The caller is recorded as the decider."""
     opened = await access.open(session, "approves")
-    await opened.approve(call, arguments=body.arguments if body else None, by=access.caller.name)
+    await access.service.work.approve(opened, call, body.arguments if body else None, access.caller.name)
     await access.service.work.carry_on(opened)
     return await session_of(access.service, opened)
 

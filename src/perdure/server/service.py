@@ -20,15 +20,13 @@ _LAST_WORDS = 1  # seconds that a stream has, once the runtime is closed, to del
 
 class Service:
     def __init__(self, agents: Sequence[Agent[Any, Any]], runtime: Runtime, limits: ServerLimits) -> None:
-        self.agents: dict[str, Agent[Any, Any]] = {}
         for agent in agents:
             if not isinstance(agent, Agent):
                 raise ConfigError(f"A server takes Agent objects, not {type(agent).__name__}")
-            if self.agents.setdefault(agent.name, agent) is not agent:
-                raise ConfigError(f"Two agents are named {agent.name!r}; give each its own name=")
+        self.agents = {agent.name: agent for agent in agents}
         self.runtime, self.limits = runtime, limits
-        self.store = runtime._store
-        self.work = Work(self.agents, runtime, limits)
+        self.store = runtime.internal.store
+        self.work = Work(agents, runtime, limits)
         self.digests = Digests(self.store)
         self.writers: set[asyncio.Task[None]] = set()  # of the open streams
         self._waiting = 0

@@ -10,18 +10,19 @@ from typing import Any, Literal, get_args
 
 from perdure.agent import Agent
 from perdure.context import AgentContext
-from perdure.engine import requests
-from perdure.engine.log import entries_of
-from perdure.engine.transfer import parse_export
+from perdure.engine.core.log import entries_of
+from perdure.engine.core.scope import Deps, Output
+from perdure.engine.sessions import requests
+from perdure.engine.sessions.transfer import parse_export
 from perdure.journal.cuts import head_and_tail
 from perdure.ports.store import NewSession
-from perdure.run import Output, Run
+from perdure.run import Run
 from perdure.runtime import Runtime
-from perdure.session import Deps, Session
+from perdure.session import Session
 from perdure.testing.recording import Fact, RecordedRun, ending_of, facts_of, read_runs
 from perdure.testing.stand_ins import RecordedModel, offline, post_inputs, set_values, stand_ins_for
-from perdure.types.errors import ConfigError, RunError
-from perdure.types.output import AgentOutput
+from perdure.types.errors import ConfigError
+from perdure.types.output import AgentOutput, RunError
 
 Aspect = Literal["instructions", "arguments"]
 _LONGEST_ID = 256  # only a sub-agent's can be longer
@@ -80,7 +81,7 @@ async def _stored(recording: object) -> NewSession:
 
 
 async def _last_run(session: Session[Any, Any]) -> RecordedRun:
-    log = session._driver.log
+    log = session.internal.owner.log
     assert log.state.run is not None
     [run] = read_runs([entry async for _, entry in entries_of(log.store, session.id, log.state.run.start, log.stored)])
     run.instructions = log.state.instructions  # an earlier run may have set them
@@ -88,13 +89,13 @@ async def _last_run(session: Session[Any, Any]) -> RecordedRun:
 
 
 async def _play(session: Session[Output, Any], model: RecordedModel, recorded: RecordedRun) -> AgentOutput[Output]:
-    driver = session._driver
+    owner, caller = session.internal.owner, session.internal.bound
     model.play(recorded)
-    await post_inputs(driver, recorded.inputs)
-    ticket = requests.expect_run(driver, requests.new_id(), session._bound)
-    await requests.send(driver, ticket, recorded.prompt)
+    await post_inputs(owner.log, recorded.inputs)
+    waiter = requests.expect_run(owner, requests.run_id_for(None), caller)
+    await requests.send(owner, waiter, recorded.prompt)
     try:
-        output = await Run[Output](session, driver, ticket, None).output()
+        output = await Run[Output](session.internal.hosts, owner.id, waiter.run_id, caller, (owner, waiter)).output()
         while output.status == "paused":
             await _decide(session, model)
             output = await (await session.resume()).output()
@@ -105,7 +106,7 @@ async def _play(session: Session[Output, Any], model: RecordedModel, recorded: R
 
 
 async def _decide(session: Session[Any, Any], model: RecordedModel) -> None:
-    decisions = {call.id: model.recorded(session._driver, call.id).decision for call in session.pending}
+    decisions = {call.id: model.recorded(session.internal.owner.log, call.id).decision for call in session.pending}
     if not any(decisions.values()):
         await session.interrupt()
     for call_id, decision in decisions.items():

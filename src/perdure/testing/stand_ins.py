@@ -13,18 +13,18 @@ from msgspec.structs import replace
 
 from perdure.agent import Agent
 from perdure.context import AgentContext
-from perdure.engine import requests
-from perdure.engine.driver import Driver
-from perdure.engine.execution import Execution, current
+from perdure.engine.core.log import Log
+from perdure.engine.core.scope import RunScope, Stop, current
 from perdure.journal import entries as e
 from perdure.journal.cuts import PAGING_TOOL
 from perdure.journal.transcript import ANSWER_TOOL
 from perdure.ports.model import Model, ModelEvent, ModelReply, ModelRequest
 from perdure.testing.recording import Call, Input, RecordedRun, Turn
-from perdure.tools.base import Arguments, Delegate, Tool
+from perdure.tools.base import Arguments, Tool
 from perdure.types.errors import ModelError
 from perdure.types.messages import ToolCallPart
 from perdure.types.settings import Compaction
+from perdure.types.text import new_id
 
 
 class RecordedModel(Model):
@@ -39,15 +39,15 @@ class RecordedModel(Model):
     def play(self, run: RecordedRun) -> None:
         self._run, self._turns = run, deque(run.turns)
 
-    def recorded(self, driver: Driver, call_id: str) -> Call:
-        return self._calls[driver.log.state.calls[call_id].part.provider_id]
+    def recorded(self, log: Log, call_id: str) -> Call:
+        return self._calls[log.state.calls[call_id].part.provider_id]
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         if not self._turns:
             await self._stop_as_recorded()
         turn = self._turns.popleft()
         self._calls = {call.part.id: call for call in turn.calls}
-        await post_inputs(_execution().driver, turn.inputs)
+        await post_inputs(_scope().log, turn.inputs)
         message = turn.reply.message  # the engine mints new ids, and leaves the recorded ones in `provider_id`
         parts = [replace(part, provider_id=part.id) if type(part) is ToolCallPart else part for part in message.parts]
         yield ModelReply(replace(message, parts=tuple(parts)), turn.reply.stop_reason, turn.reply.usage)
@@ -57,12 +57,12 @@ class RecordedModel(Model):
             raise ModelError("the model was asked again, and the recording has no further reply")
         if self._run.ending and self._run.ending.error is not None:
             raise ModelError(self._run.ending.error)
-        _execution().interrupt()
+        _scope().request_stop(Stop("interrupt"))
         await asyncio.Event().wait()
 
 
-class StandIn(Delegate):
-    """Checks a call as the real tool would, but never runs it. It is a delegate so as to give a whole stored result."""
+class StandIn(Tool):
+    """Checks a call as the real tool would, but never runs it."""
 
     def __init__(self, name: str, real: Tool | None, model: RecordedModel) -> None:
         self.name, self.real, self._model = name, real, model
@@ -78,12 +78,12 @@ class StandIn(Delegate):
     async def needs_approval(self, ctx: AgentContext[Any], arguments: Any) -> bool:
         if self.real:
             return await self.real.needs_approval(ctx, arguments)
-        driver = _execution().driver
-        calls = [self._model.recorded(driver, call_id) for call_id in driver.log.state.calls]
+        log = _scope().log
+        calls = [self._model.recorded(log, call_id) for call_id in log.state.calls]
         return any(call.held and (call.held.name, call.held.arguments) == (self.name, arguments) for call in calls)
 
     async def run(self, ctx: AgentContext[Any], arguments: Any) -> e.ToolFinished:
-        call = self._model.recorded(_execution().driver, ctx.idempotency_key)
+        call = self._model.recorded(_scope().log, ctx.idempotency_key)
         set_values(ctx, call.values)
         result = call.result or e.ToolFinished("", self.name, "No result was recorded.", "error")
         if call.start and call.decision and call.decision.arguments is not None:  # the engine will say so again
@@ -108,13 +108,12 @@ def offline(agent: Agent[Any, Any], model: RecordedModel, tools: Sequence[StandI
     return agent.replace(model, tools=tools, hooks=hooks, compaction=Compaction())
 
 
-async def post_inputs(driver: Driver, inputs: Iterable[Input]) -> None:
+async def post_inputs(log: Log, inputs: Iterable[Input]) -> None:
     for one in inputs:
         if isinstance(one, e.Edited):
-            through = None if one.replaces_through is None else driver.log.state.head
+            through = None if one.replaces_through is None else log.state.head
             one = replace(one, model=None, replaces_through=through)
-        await requests.post(driver, f"replay:{requests.new_id()}", one)
-        driver.log.inbox_has_changed = True
+        await log.post(f"replay:{new_id()}", one)
 
 
 def set_values(ctx: AgentContext[Any], changes: Iterable[e.ValuesChanged]) -> None:
@@ -125,7 +124,7 @@ def set_values(ctx: AgentContext[Any], changes: Iterable[e.ValuesChanged]) -> No
             ctx.set(key, copy.deepcopy(value))
 
 
-def _execution() -> Execution:
-    execution = current.get()
-    assert execution is not None
-    return execution
+def _scope() -> RunScope:
+    scope = current.get()
+    assert scope is not None
+    return scope

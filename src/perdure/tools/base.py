@@ -15,6 +15,11 @@ from perdure.ports.model import ToolSpec
 from perdure.tools.repair import repaired
 from perdure.types.text import clean, clean_json
 
+_PROSE = ("description", "title", "examples", "$comment", "deprecated")
+_HOLD_NAMES = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_HOLD_SETS = ("required", "enum")
+_HOLD_VALUES = ("default", "const")
+
 
 class Arguments(msgspec.Struct, frozen=True):
     """A call's validated arguments."""
@@ -30,6 +35,7 @@ class Tool(ABC):
     description: str = ""
     repeatable: bool = False  # safe to run again when a crash has left its outcome unknown
     timeout: float | None = None  # seconds
+    approval_timeout: float | None = None  # seconds, after which a call that nobody has decided on is denied
 
     @property
     @abstractmethod
@@ -58,17 +64,32 @@ class Tool(ABC):
 
     @cached_property
     def version(self) -> str:
-        """Changes when the parameters do, so that an approval cannot pass to a different tool of the same name."""
-        return hashlib.sha256(msgspec.json.encode(self.spec.parameters, order="sorted")).hexdigest()[:16]
+        """Changes with the parameters, their descriptions aside, so that an approval cannot pass to another tool."""
+        return schema_digest(without_prose(self.spec.parameters))
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
 
 
-class Delegate(Tool):
-    """A tool with a journal of its own, which can stop without a result and be taken up again."""
+def schema_digest(schema: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(schema, order="sorted")).hexdigest()[:16]
 
-    repeatable = True
+
+def without_prose(schema: Any) -> Any:
+    """A JSON Schema with only what decides which values fit it."""
+    if isinstance(schema, list):
+        return list(map(without_prose, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept: dict[str, Any] = {}
+    for keyword, value in schema.items():
+        if keyword in _HOLD_NAMES and isinstance(value, dict):
+            kept[keyword] = {name: without_prose(inner) for name, inner in value.items()}
+        elif keyword in _HOLD_SETS and isinstance(value, list):
+            kept[keyword] = sorted(value, key=repr)
+        elif keyword not in _PROSE:
+            kept[keyword] = value if keyword in _HOLD_VALUES else without_prose(value)
+    return kept
 
 
 @runtime_checkable

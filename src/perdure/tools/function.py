@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
@@ -14,6 +15,7 @@ from perdure.tools.signature import Signature, innermost, read_docstring
 from perdure.tools.threads import call_user
 from perdure.types.errors import ConfigError, describe
 from perdure.types.settings import require_number
+from perdure.types.time import Duration, duration_ms
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -27,7 +29,8 @@ class ToolOptions(TypedDict, total=False):
     description: str
     repeatable: bool
     approval: bool | Callable[..., Any]
-    timeout: float | None
+    approval_timeout: Duration | None
+    timeout: Duration | None
     reconcile: Callable[..., Any] | None
 
 
@@ -42,14 +45,18 @@ class FunctionTool(Tool, Generic[P, R]):
         description: str | None = None,
         repeatable: bool = False,
         approval: bool | Callable[..., Any] = False,
-        timeout: float | None = None,
+        approval_timeout: Duration | None = None,
+        timeout: Duration | None = None,
         reconcile: Callable[..., Any] | None = None,
     ) -> None:
         if not callable(function):
             raise ConfigError(f"A tool is a function, a Tool or a Toolset, not {function!r}")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError("A tool returns its result, so it cannot yield. Report progress with ctx.emit_event.")
+        timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         require_number("A tool's timeout", timeout)
+        if approval_timeout is not None:
+            self.approval_timeout = duration_ms("approval_timeout", approval_timeout) / 1000
         owner = innermost(function)
         docstring, self._descriptions = read_docstring(function)
         self.function = function
@@ -88,6 +95,10 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def validate(self, arguments: dict[str, Any]) -> Arguments:
         return validate_arguments(self._adapter, arguments)
+
+    def validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """For arguments from Python, since JSON would change some: bytes, secrets, aliased fields."""
+        return self._adapter.validate_python(arguments)
 
     async def run(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> Any:
         return await _call(self.function, self.signature, ctx, arguments)
@@ -132,6 +143,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         description: By default the docstring.
         repeatable: Whether a call may run again when a crash has left its outcome unknown.
         approval: True, or a predicate that takes some of the tool's parameters by name.
+        approval_timeout: How long a call waits for a decision, after which it counts as denied.
         timeout: Seconds that one call may take.
         reconcile: After a crash inside a call, finds out what happened and returns the result, or None.
     """

@@ -41,10 +41,10 @@ def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
     return schema
 
 
-def validate_json(adapter: TypeAdapter[Any], text: str | bytes) -> Any:
+def validate_json(adapter: TypeAdapter[Any], text: str | bytes, by_name: bool | None = None) -> Any:
     """Validate, or raise `ToolError` with a list of problems that a model can act on."""
     try:
-        return adapter.validator.validate_json(text)
+        return adapter.validator.validate_json(text, by_name=by_name)
     except ValueError as error:
         from pydantic_core import ValidationError
 

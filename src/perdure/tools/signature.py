@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-import sys
 import typing
 from collections.abc import Callable
 from types import FrameType
@@ -72,7 +71,7 @@ def _local_names(function: Any, hints: list[Any]) -> dict[str, Any]:
     if inspect.ismethod(owner):
         members = {name: inspect.getattr_static(owner.__self__, name, None) for name in wanted}
         found = {name: member for name, member in members.items() if inspect.isclass(member)}
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = inspect.currentframe()
     while frame is not None:
         is_around = f"{path}.".startswith(f"{frame.f_code.co_qualname}.")
         if is_around and frame.f_globals.get("__name__") == getattr(owner, "__module__", None):
@@ -114,7 +113,7 @@ class Signature:
             keywords[self._context] = ctx
         return [keywords.pop(name) for name in self._positional], keywords
 
-    def arguments_adapter(self, descriptions: dict[str, str]) -> TypeAdapter[dict[str, Any]]:
+    def arguments_adapter(self, descriptions: dict[str, str], **config: Any) -> TypeAdapter[dict[str, Any]]:
         from pydantic import TypeAdapter
         from pydantic.fields import Field, FieldInfo
         from typing_extensions import TypedDict
@@ -127,7 +126,7 @@ class Signature:
             hint = self._resolve(parameter.annotation)
             fields[name] = Annotated[hint, *notes] if notes else hint
         arguments = cast(Any, TypedDict)("Arguments", fields)
-        arguments.__pydantic_config__ = {"extra": "allow" if self.takes_any else "forbid"}
+        arguments.__pydantic_config__ = {"extra": "allow" if self.takes_any else "forbid", **config}
         return TypeAdapter(arguments)
 
     def return_type(self) -> Any:

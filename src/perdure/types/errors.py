@@ -1,11 +1,6 @@
 """Every error that perdure raises on purpose."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, Literal
-
-if TYPE_CHECKING:
-    from perdure.types.output import AgentOutput
+from typing import Literal
 
 ModelErrorKind = Literal[
     "auth",  # a missing or refused key
@@ -99,17 +94,6 @@ class LimitError(AgentError):
     def __init__(self, message: str, limit: str = "") -> None:
         super().__init__(message)
         self.limit = limit
-
-
-class RunError(AgentError):
-    """A run did not finish. `output` holds what it did until then."""
-
-    def __init__(self, message: str, output: AgentOutput[Any]) -> None:
-        super().__init__(message, output)
-        self.output = output
-
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 def missing_extra(extra: str, purpose: str) -> ConfigError:

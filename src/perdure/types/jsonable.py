@@ -29,6 +29,15 @@ def compact_json(data: Any) -> str:
         return msgspec.json.encode(clean_json(data)).decode()
 
 
+def with_defaults(written: Any, validated: Any) -> Any:
+    """JSON as it was written, and what validation has filled in."""
+    if isinstance(written, dict) and isinstance(validated, dict):
+        return validated | {key: with_defaults(value, validated.get(key)) for key, value in written.items()}
+    if isinstance(written, list) and isinstance(validated, list) and len(written) == len(validated):
+        return list(map(with_defaults, written, validated))
+    return written
+
+
 def is_record(value: object) -> bool:
     """Whether `value` is an instance of a dataclass, a pydantic model or a msgspec struct."""
     if isinstance(value, type):

@@ -10,7 +10,7 @@ from msgspec import UNSET, UnsetType
 from typing_extensions import TypeVar
 
 from perdure.types.content import SHARED_KINDS, Content
-from perdure.types.errors import ConfigError, DecodeError, RunError
+from perdure.types.errors import AgentError, ConfigError, DecodeError
 from perdure.types.jsonable import jsonable
 from perdure.types.messages import Usage
 from perdure.types.trace import ReasoningStep, ReasoningStepType, TokenUsage, ToolUsage
@@ -23,16 +23,18 @@ __all__ = [
     "OutputContent",
     "ReasoningStep",
     "ReasoningStepType",
+    "RunError",
     "RunStatus",
     "TokenUsage",
     "ToolUsage",
 ]
 
 T = TypeVar("T", default=str)
-RunStatus = Literal["finished", "paused", "interrupted", "failed"]
+RunStatus = Literal["finished", "paused", "waiting", "interrupted", "failed"]
 STATUS_KEY = "perdure.status"  # in `metadata`; left out when finished
 _WHY_NO_VALUE = {
-    "paused": "the run is paused, so it has no value yet; approve or deny its pending calls, then resume it",
+    "paused": "the run is paused, so it has no value yet; approve or deny its calls, or answer it, then resume it",
+    "waiting": "the run waits for a timer or a signal, so it has no value yet; await run.result() waits for it",
     "interrupted": "the run was interrupted, so it has no value; to_text() gives what it had written",
     "failed": "the run failed",
 }
@@ -185,6 +187,17 @@ class AgentOutput(Generic[T]):
             fields.get("duration_ms", Count, 0),
             fields.decode("token_usage", TokenUsage.from_dict, None),
         )
+
+
+class RunError(AgentError):
+    """A run did not finish. `output` holds what it did until then."""
+
+    def __init__(self, message: str, output: AgentOutput[Any]) -> None:
+        super().__init__(message, output)
+        self.output = output
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 def _read_metadata(data: Any, path: str) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Limits:
     max_tool_calls: int | None = None
     max_seconds: float | None = None  # of work: waiting for approval is free
     max_cost: float | None = None  # dollars
+    max_steps: int = 100_000  # of a workflow, its waits included
     max_parallel_calls: int = 64
     max_depth: int = 5  # levels of sub-agents
     max_result_chars: int = 50_000  # of one tool result, as the model sees it

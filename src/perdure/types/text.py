@@ -1,7 +1,9 @@
 """Making outside text safe to encode and store."""
 
+import os
 import re
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from perdure.types.errors import ConfigError
@@ -39,6 +41,11 @@ def now_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
+def new_id(prefix: str = "") -> str:
+    """Random, and longer with a prefix, since such an id may be handed to other systems as an idempotency key."""
+    return f"{prefix}_{os.urandom(12).hex()}" if prefix else os.urandom(8).hex()
+
+
 def require_name(value: object, what: str, longest: int = 256) -> str:
     """An id or a key, which is refused and not cleaned, since two that differ must stay apart."""
     if not isinstance(value, str):
@@ -46,3 +53,13 @@ def require_name(value: object, what: str, longest: int = 256) -> str:
     if not 0 < len(value) <= longest or _NOT_IN_A_NAME.search(value):
         raise ConfigError(f"{what} must be 1 to {longest} characters with no control characters, not {value[:80]!r}")
     return value
+
+
+def id_or_new(id: str | None) -> str:
+    return new_id() if id is None else require_name(id, "A session's id")
+
+
+def require_names(values: Iterable[str], what: str) -> tuple[str, ...]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise ConfigError(f"{what} must be a list of names, such as [{values!r}]")
+    return tuple(require_name(value, f"Each of {what}") for value in values)

@@ -1,0 +1,1 @@
+"""The agent as a program: the loop of model replies and calls."""

@@ -1,0 +1,120 @@
+"""An agent at work in a scope: the configuration of its present turn, and how its calls are admitted and stored."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from perdure.context import AgentContext
+from perdure.engine.agents.answers import OutputType
+from perdure.engine.agents.config import TurnConfig, cache_of, edits_of
+from perdure.engine.agents.definition import Definition
+from perdure.engine.calls.admission import Admission, admit, invalid, without_tool, written_arguments
+from perdure.engine.calls.results import result_of
+from perdure.engine.core.scope import RunScope
+from perdure.journal.actions import not_run
+from perdure.journal.cuts import PAGING_TOOL, head_and_tail
+from perdure.journal.entries import ToolFinished, message_at
+from perdure.journal.transcript import OpenCall
+from perdure.journal.weight import weigh_text
+from perdure.tools.base import Tool
+from perdure.types.errors import ToolError
+
+_ALWAYS_FITS = 600  # characters
+_SHARE_OF_WINDOW = 0.25  # that one result may take
+_NOTE_ROOM = 100
+
+
+class AgentStretch:
+    def __init__(self, scope: RunScope, definition: Definition) -> None:
+        self.scope, self.definition, self.agent = scope, definition, definition.settings
+        self.state, self.log, self.live = scope.state, scope.log, scope.live
+        self.cache = cache_of(scope.live)
+        self._config: TurnConfig | None = None
+        self._config_has_cuts = False
+
+    @property
+    def config(self) -> TurnConfig:
+        if self._config is None or self._config_has_cuts != self.state.has_cuts:
+            self._config_has_cuts = self.state.has_cuts
+            edits = edits_of(self.scope.services.edits, self.log.session_id)
+            paging = [ReadResult(self)] if self.state.has_cuts else []
+            self._config = TurnConfig(self.definition, self.state, self.cache, edits, paging)
+        return self._config
+
+    def forget_config(self) -> None:
+        self._config = None
+
+    async def admit(self, call: OpenCall) -> Admission:
+        tools = self.config.tools
+        if (tool := tools.get(call.part.name)) is None:
+            return await without_tool(self.scope, call) if call.started else no_such_tool(call, list(tools))
+        if call.is_cut:
+            return not_run(call, "the reply reached its output limit inside this call. Try again with less")
+        if isinstance(tool, OutputType):
+            try:
+                return result_of(call, await tool.run(self.scope.ctx, written_arguments(call, tool).value))
+            except ToolError as error:
+                return invalid(call, error)
+        return await admit(self.scope, call, tool)
+
+    def fit(self, result: ToolFinished) -> ToolFinished:
+        """Cut a long result. The note in the cut names its place in the journal."""
+        if len(result.content) <= (room := self.room_for(result.content)):
+            return result
+        cut = head_and_tail(result.content, room, (self.state.head + 1, 0))
+        return replace(result, content=cut, uncut=result.content)
+
+    def room_for(self, text: str) -> int:
+        """How many characters of text like this the model is shown at once."""
+        most = self.agent.limits.max_result_chars
+        if len(text) <= _ALWAYS_FITS:
+            return most
+        sample = text[:most]
+        tokens = weigh_text(sample) * self.state.window.calibration.scale
+        window = self.config.window(tokens / _SHARE_OF_WINDOW)
+        if window is None:
+            return most
+        return min(most, max(_ALWAYS_FITS, int(len(sample) * window * _SHARE_OF_WINDOW / tokens)))
+
+
+def no_such_tool(call: OpenCall, names: list[str]) -> ToolFinished:
+    return not_run(call, f"there is no tool {call.part.name!r}. The tools are: {', '.join(names) or 'none'}")
+
+
+class ReadResult(Tool):
+    """With this a model reads the rest of a result that was cut. It is offered once there is one."""
+
+    name = PAGING_TOOL
+    description = "Read part of an earlier tool result that was cut short."
+    repeatable = True
+
+    def __init__(self, stretch: AgentStretch) -> None:
+        self._stretch = stretch
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        offset = {"type": "integer", "description": "The character to start from."}
+        return {"type": "object", "properties": {"id": {"type": "string"}, "offset": offset}, "required": ["id"]}
+
+    async def run(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> str:
+        text = await self._text(str(arguments.get("id")))
+        offset = max(0, int(arguments.get("offset") or 0))
+        rest = text[offset : offset + self._stretch.agent.limits.max_result_chars]
+        page = rest[: max(1, int(self._stretch.room_for(rest) * 0.9) - _NOTE_ROOM)]
+        end = offset + len(page)
+        return (
+            f"{page}\n[Up to character {end} of {len(text)}.]" if end < len(text) else f"{page}\n[End of the result.]"
+        )
+
+    async def _text(self, result_id: str) -> str:
+        log = self._stretch.log
+        seq, _, index = result_id.partition(".")
+        with suppress(ValueError, LookupError):
+            (entry,) = await log.store.read(log.session_id, [int(seq)])
+            if isinstance(entry, ToolFinished):
+                return entry.text
+            return message_at(entry, int(index or 0)).tool_results[0].content
+        raise ToolError(f"There is no result {result_id!r}. Use the id that the note in the result gives.")

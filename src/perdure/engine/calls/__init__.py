@@ -1,0 +1,1 @@
+"""Running calls at most once, for agents and workflows alike."""

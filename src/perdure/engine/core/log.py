@@ -1,0 +1,247 @@
+"""A session's transcript and inbox, kept in step with its store."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from perdure.engine.core.services import Clock
+from perdure.engine.core.tracing import log_entry
+from perdure.journal import snapshot
+from perdure.journal.apply import apply
+from perdure.journal.due import Due, Inbox, next_due
+from perdure.journal.entries import Ending, Entry, InboxItem, ToolStarted
+from perdure.journal.transcript import Transcript
+from perdure.ports.store import Commit, Lease, Reservation, Store, Tail
+from perdure.types.errors import StoreError
+
+PAGE = 200  # entries read at a time
+_SNAPSHOT_EVERY = 200
+
+
+async def entries_of(store: Store, session_id: str, first: int, last: int) -> AsyncIterator[tuple[int, Entry]]:
+    for start in range(first, last + 1, PAGE):
+        page = await store.read(session_id, range(start, min(start + PAGE, last + 1)))
+        for numbered in enumerate(page, start):
+            yield numbered
+        if len(page) < PAGE:
+            return
+
+
+class Log:
+    """Only the holder of the lease writes, and only from one task at a time.
+
+    `stage` applies an entry at once, so that the next decision can build on it. `flush` stores all that is staged in
+    one commit, and only then is it published. After a write that fails, the transcript is read again from the store.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        session_id: str,
+        clock: Clock,
+        publish: Callable[[int, Entry], None] = lambda _seq, _entry: None,
+        inbox_is_known: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`inbox_is_known` is called whenever `inbox` has been read, or items have left it for good."""
+        self.store, self.session_id, self.clock = store, session_id, clock
+        self.state = Transcript()
+        self.lock = threading.RLock()  # held while `state` changes, for readers in other threads
+        self.lease: Lease | None = None
+        self.stored = 0  # entries that are stored and published
+        self.inbox = Inbox()
+        self.reserved: dict[str, str] = {}  # as `Tail` has it
+        self.inbox_changes = 0  # that this process has heard of
+        self.inbox_as_of = 0  # how many of those `inbox` is known to show
+        self.is_writing = False
+        self.is_broken = False  # `state` may hold what the store does not
+        self._publish, self._inbox_is_known = publish, inbox_is_known
+        self._inbox_version = 0
+        self._stored_due: Due | None = None
+        self._staged: list[Entry] = []
+        self._taken: list[str] = []
+        self._snapshot_at = 0
+
+    @property
+    def due(self) -> Due | None:
+        return next_due(self.state, self.inbox, self.clock.now_ms())
+
+    @property
+    def inbox_has_changed(self) -> bool:
+        return self.inbox_changes > self.inbox_as_of
+
+    @property
+    def is_ahead_of_store(self) -> bool:
+        return bool(self._staged or self._taken) or self.is_writing or self.is_broken
+
+    def note_inbox_change(self) -> int:
+        """Once `inbox_as_of` reaches the number that this returns, `inbox` shows the change."""
+        self.inbox_changes += 1
+        return self.inbox_changes
+
+    async def post(self, key: str, item: InboxItem, reservation: Reservation | None = None) -> bool:
+        """Any task may call this, with or without the lease."""
+        try:
+            return await self.store.post(self.session_id, key, item, reservation)
+        finally:
+            self.note_inbox_change()
+
+    async def load(self, through: int) -> None:
+        """Fold the first `through` entries, starting from the snapshot if there is a usable one."""
+        state = await self._restore(through) if through > _SNAPSHOT_EVERY else None
+        state = state or Transcript()
+        self._snapshot_at = state.head
+        async for _, entry in entries_of(self.store, self.session_id, state.head + 1, through):
+            self._apply_stored(state, entry)
+        if self.is_broken or not self.stored:  # else another task has got there first
+            with self.lock:
+                self.state, self.stored, self.is_broken = state, state.head, False
+
+    async def _restore(self, through: int) -> Transcript | None:
+        data = await self.store.snapshot(self.session_id)
+        if not data or not (checkpoint := snapshot.read(data)) or checkpoint.facts.head > through:
+            return None
+        entries = await self.store.read(self.session_id, seqs := checkpoint.seqs)
+        with suppress(LookupError):
+            return snapshot.restore(checkpoint, dict(zip(seqs, entries, strict=False)))
+        return None
+
+    def _apply_stored(self, state: Transcript, entry: Entry) -> None:
+        try:
+            apply(state, entry)
+        except (LookupError, ValueError):
+            where = f"Entry {state.head} of session {self.session_id!r}"
+            raise StoreError(f"{where} contradicts those before it. Restore a backup of the store.") from None
+
+    async def peek(self) -> Inbox:
+        """The inbox as it is now. Any task may call this."""
+        return Inbox((await self.store.tail(self.session_id, None)).inbox)
+
+    async def catch_up(self) -> Inbox:
+        """Take in what others have written, and return the inbox. Any task may call this."""
+        if self.is_broken and self.lease is None:
+            await self.load(self.stored)
+        after, changes = self.stored, self.inbox_changes
+        tail = await self.store.tail(self.session_id, after)
+        if self.lease is None:
+            self._take_in(after, tail.entries)
+            if after + len(tail.entries) == self.stored and tail.inbox_version >= self._inbox_version:
+                self._see_inbox(tail, changes)
+                return self.inbox
+        return Inbox(tail.inbox)
+
+    def _see_inbox(self, tail: Tail, changes: int) -> None:
+        with self.lock:
+            self.inbox, self.reserved = Inbox(tail.inbox), tail.reserved
+        self._inbox_version, self._stored_due = tail.inbox_version, tail.due
+        self.inbox_as_of = max(changes, self.inbox_as_of)
+        self._inbox_is_known()
+
+    def _take_in(self, after: int, entries: list[Entry]) -> None:
+        for seq, entry in enumerate(entries, after + 1):
+            if seq == self.stored + 1 and not self.is_broken:
+                with self.lock:
+                    self._apply_stored(self.state, entry)
+                self.stored = seq
+                self._publish(seq, entry)
+
+    async def acquire(self) -> bool:
+        """Take the lease if it is free, and bring the transcript and the inbox up to date."""
+        if self.is_broken:
+            await self.load(self.stored)
+        self.lease = await self.store.acquire(self.session_id)
+        await self._read(self.stored)
+        return self.lease is not None
+
+    async def read_inbox(self) -> None:
+        await self._read(None)
+
+    async def _read(self, after: int | None) -> None:
+        changes = self.inbox_changes
+        try:
+            tail = await self.store.tail(self.session_id, after)
+        except StoreError:
+            self.is_broken = True
+            raise
+        self._take_in(after or 0, tail.entries)
+        self._see_inbox(tail, changes)
+
+    async def release(self) -> None:
+        lease, self.lease = self.lease, None
+        if self._staged or self._taken:
+            self._staged, self._taken, self.is_broken = [], [], True
+        if lease is not None:
+            await self.store.release(lease)
+
+    def stage(self, entry: Entry) -> None:
+        self._staged.append(entry := replace(entry, at=self.clock.now_ms()))
+        with self.lock:
+            apply(self.state, entry)
+
+    def take(self, key: str, item: InboxItem) -> None:
+        """Remove an item from the inbox, in the same commit as whatever is staged for it."""
+        with self.lock:
+            self.inbox.remove(key, item)
+        self._taken.append(key)
+
+    async def correct_due(self) -> None:
+        """The store has the session looked at after any arrival, which may turn out to be nothing that it waits for."""
+        stored, due, now = self._stored_due, self.due, self.clock.now_ms()
+        if stored and due and stored.has_come(now) and due.has_come(now):
+            stored = replace(stored, at_ms=due.at_ms)
+        if stored != due:
+            await self._write()
+
+    async def flush(self) -> None:
+        if self._staged or self._taken:
+            await self._write()
+
+    async def _write(self) -> None:
+        if self.lease is None or self.is_broken:
+            raise StoreError(f"Session {self.session_id!r} cannot be written after a failed write; resume it")
+        state, entries = self.state, self._staged
+        commit = Commit(
+            self.stored,
+            entries,
+            state.status,
+            state.counters.total_tokens,
+            self._taken,
+            self._snapshot_if_due(),
+            any(map(_must_outlast_power_cut, entries)),
+            self.due,
+            self._inbox_version,
+        )
+        self._staged, self._taken, self.is_writing = [], [], True
+        try:
+            inbox_version = await self.store.append(self.lease, commit)
+        except BaseException:
+            self.is_broken = True
+            raise
+        finally:
+            self.is_writing = False
+        self._stored_due = commit.due
+        if inbox_version != self._inbox_version:
+            self.note_inbox_change()
+        for entry in entries:
+            self.stored += 1
+            log_entry(self.session_id, entry)
+            self._publish(self.stored, entry)
+        if commit.taken:
+            self._inbox_is_known()
+
+    def _snapshot_if_due(self) -> bytes | None:
+        """A snapshot saves reading the entries that the window has left behind, so it waits until there are many."""
+        state = self.state
+        if not state.window.generation or state.head - self._snapshot_at < max(
+            _SNAPSHOT_EVERY, len(state.window.slots)
+        ):
+            return None
+        self._snapshot_at = state.head
+        return snapshot.take(state)
+
+
+def _must_outlast_power_cut(entry: Entry) -> bool:
+    return not entry.repeatable if type(entry) is ToolStarted else isinstance(entry, Ending)

@@ -1,0 +1,1 @@
+"""The workflow as a program: a function that is replayed from its journal."""

@@ -1,0 +1,1 @@
+"""Who works on a session, and when. It knows programs only by their protocol."""

@@ -1,0 +1,119 @@
+"""Decisions, answers and signals: what a parked run is given from outside."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from perdure.engine.core.inbox import EXPIRED
+from perdure.engine.core.scope import Program
+from perdure.engine.sessions.owner import SessionOwner
+from perdure.engine.sessions.requests import post, post_and_wait
+from perdure.journal import entries as e
+from perdure.tools.stored import check_schema
+from perdure.types.errors import ConfigError, NotFoundError, SessionError, ToolError, describe
+from perdure.types.text import require_name
+
+
+def pending(owner: SessionOwner) -> list[e.PendingCall]:
+    now, calls = owner.services.clock.now_ms(), owner.log.state.pending
+    return [call for call in calls if call.id not in owner.decided and not e.has_expired(call, now)]
+
+
+def waits(owner: SessionOwner) -> list[e.Wait]:
+    now, state = owner.services.clock.now_ms(), owner.log.state
+    found = (one.wait for one in state.waits.values() if state.active_run and one.wait_id not in owner.decided)
+    return [wait for wait in found if wait.kind != "question" or not e.has_expired(wait, now)]
+
+
+async def decide(owner: SessionOwner, decision: e.ApprovalDecided, program: Program | None) -> None:
+    """The first decision on a call stands. The same one again is no error; a different one is."""
+    call_id = require_name(decision.call_id, "A call's id")
+    await _catch_up(owner, "calls are decided")
+    if call := next((one for one in owner.log.state.pending if one.id == call_id), None):
+        if decision.arguments is not None:
+            tool = program.find_tool(call) if program else None
+            what = f"Those arguments do not fit {call.name}, so the call is still pending"
+            _check(tool.validate if tool else owner.live.checks.get(call_id), decision.arguments, what)
+        if await _post_in_time(owner, call, e.decision_key(call_id), decision):
+            return
+    found = await owner.services.store.find(owner.id, e.decision_key(call_id))
+    first = found[1] if found else e.ApprovalDecided(call_id, False, reason=EXPIRED) if call else None
+    if not isinstance(first, e.ApprovalDecided):
+        raise NotFoundError(f"No call {call_id!r} is waiting for approval in session {owner.id!r}")
+    if (first.approved, first.arguments) != (decision.approved, decision.arguments):
+        if first.reason == EXPIRED:
+            raise SessionError(f"The approval of the call {call_id} has expired, so it counts as denied")
+        verdict = "denied" if not first.approved else "approved" if first.arguments is None else "approved with changes"
+        raise SessionError(f"The call {call_id} was already {verdict}{first.by and f' by {first.by}'}")
+
+
+async def answer(owner: SessionOwner, given: e.WaitEnded) -> None:
+    """The first answer stands, as a decision does."""
+    wait_id = require_name(given.wait_id, "A question's id")
+    await _catch_up(owner, "questions are answered")
+    if wait := owner.log.state.waits.get(wait_id) if owner.log.state.active_run else None:
+        if wait.kind != "question":
+            raise ConfigError(f"{wait_id} is a {wait.kind}, and only a question is answered; use signal() for a signal")
+        _check_value(owner, wait, given.value, "That answer does not fit the question, which is still open")
+        if await _post_in_time(owner, wait.wait, e.wait_key(wait_id), given):
+            return
+    found = await owner.services.store.find(owner.id, e.wait_key(wait_id))
+    first = found[1] if found else e.WaitEnded(wait_id, "expired") if wait else None
+    if not isinstance(first, e.WaitEnded) or first.outcome == "cancelled":
+        raise NotFoundError(f"No question {wait_id!r} is waiting for an answer in session {owner.id!r}")
+    if first.outcome != "answered":
+        raise SessionError(f"The question {wait_id} has timed out")
+    if first.value != given.value:
+        raise SessionError(f"The question {wait_id} was already answered{first.by and f' by {first.by}'}")
+
+
+async def signal(owner: SessionOwner, sent: e.Signalled) -> None:
+    """A value is checked now if a wait for it is known of, and otherwise when it is received."""
+    await _catch_up(owner, "signals are sent")
+    log, key = owner.log, e.signal_key(sent.key)
+    wait = next((one for one in log.state.waits.values() if (one.kind, one.name) == ("signal", sent.name)), None)
+    if wait and log.state.active_run and sent.name not in log.inbox.signals:
+        try:
+            _check_value(
+                owner, wait, sent.value, f"That value does not fit the signal {sent.name!r}, and is not stored"
+            )
+        except ConfigError:
+            if await log.store.find(owner.id, key) is None:  # else it is a repeat, and was for an earlier wait
+                raise
+    await post(owner, key, replace(sent, at=owner.services.clock.now_ms()))
+
+
+async def _catch_up(owner: SessionOwner, what: str) -> None:
+    if (parent := owner.info.parent) is not None:  # or the two could hold different outcomes
+        raise SessionError(f"A sub-agent's or a nested workflow's {what} in its parent, session {parent!r}")
+    if owner.log.state.waits or what != "signals are sent":
+        await owner.log.catch_up()
+
+
+async def _post_in_time(
+    owner: SessionOwner, open_one: e.PendingCall | e.Wait, key: str, item: e.ApprovalDecided | e.WaitEnded
+) -> bool:
+    state, now = owner.log.state, owner.services.clock.now_ms()
+    if e.has_expired(open_one, now):
+        return False
+    # An answer that an earlier deadline must go before stays in the inbox until the run goes on.
+    is_taken_at_once = state.run is not None and state.run.is_parked and all(time > now for time in state.deadlines)
+    is_first = await (post_and_wait if is_taken_at_once else post)(owner, key, replace(item, at=now))
+    still_open = {call.id for call in state.pending} | state.waits.keys()
+    owner.decided = still_open & {*owner.decided, open_one.id}
+    return is_first
+
+
+def _check_value(owner: SessionOwner, wait: e.WaitStarted, value: Any, what: str) -> None:
+    schema = wait.schema
+    by_schema = None if schema is None else lambda value: check_schema(schema, value)
+    _check(owner.live.checks.get(wait.wait_id, by_schema), value, what)
+
+
+def _check(check: Callable[[Any], object] | None, value: Any, what: str) -> None:
+    try:
+        if check is not None:
+            check(value)
+    except (ToolError, ValueError, TypeError) as error:
+        raise ConfigError(f"{what}: {describe(error)}") from None
