@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from perdure import Agent, ConfigError, Runtime
 from perdure.outputs import TableOutputModel
-from perdure.server import AgentServer, ServerLimits, sse, work
+from perdure.server import AgentServer, ServerLimits, sse
 from tests.server.conftest import add, cause, eventually, refund, until
 from tests.support.chat_server import Failure, Reply, call
 
@@ -164,7 +164,7 @@ def test_without_an_agent_any_stored_session_can_be_read_and_decided_on(serve, s
             until(events, "run_ended")
 
 
-def test_a_decision_made_elsewhere_is_taken_up(serve, start, store, monkeypatch):
+def test_a_decision_made_elsewhere_is_taken_up(serve, start, store):
     client = start(Agent(serve(call("refund", order="A1"), "Done.").model(), tools=[refund]))
     run = client.say(session := client.create(), "Refund")
     with Runtime(store) as other:

@@ -155,7 +155,11 @@ def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> N
     if usage.input_tokens:
         state.counters.report(usage.input_tokens, state.window.size // 4)
         expected = state.window.size // 4 + entry.overhead
-        if not state.first_drift and state.counters.has_drifted and usage.input_tokens > 2 * expected + _PROVIDERS_FRAMING:
+        if (
+            not state.first_drift
+            and state.counters.has_drifted
+            and usage.input_tokens > 2 * expected + _PROVIDERS_FRAMING
+        ):
             state.first_drift = state.head
         state.window.report(usage.input_tokens, entry.overhead, usage.model)
         if usage.input_tokens > state.windows.get(usage.model, usage.input_tokens):  # that guess was too low

@@ -63,6 +63,10 @@ class HostedModel(Model):
         self._price = options.get("price")
         first_event_timeout = options.get("first_event_timeout", 600.0) or math.inf
         access = Access(name, self.service, options, first_event_timeout)
+        self.server_address = (
+            access.address.hostname,
+            access.address.port or (443 if access.address.scheme == "https" else 80),
+        )
         idle_timeout = options.get("idle_timeout", 300.0) or math.inf
         self._server = Server(self.id, access, self.route, self.throttle, first_event_timeout, idle_timeout)
         self._learnt: dict[object, Refused] = {}  # what the model refuses in any session, by `circumstances`

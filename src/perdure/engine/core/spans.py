@@ -7,7 +7,6 @@ import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import SplitResult
 
 import msgspec
 from opentelemetry import trace
@@ -151,9 +150,9 @@ def _request_attributes(model: Model, request: ModelRequest) -> dict[str, Any]:
         "gen_ai.request.top_p": getattr(model, "top_p", None),
         "gen_ai.output.type": "json" if request.output_schema else None,
     }
-    if isinstance(address := getattr(model, "_address", None), SplitResult) and address.hostname:  # a hosted model
-        port = address.port or (443 if address.scheme == "https" else 80)
-        attributes |= {"server.address": address.hostname, "server.port": port}
+    host, port = getattr(model, "server_address", (None, None))  # a hosted model's
+    if host:
+        attributes |= {"server.address": host, "server.port": port}
     return {name: value for name, value in attributes.items() if value is not None}
 
 

@@ -118,7 +118,9 @@ async def _give_up_if_crashing(scope: RunScope) -> None:
     if len(crashes := scope.run.crashes) >= MAX_CRASHES:
         await (family := scope.budget.family).load()
         runs = list(family.runs())
-        has_own_calls = any(call.part.id not in family.children and not call.is_waiting for call in scope.state.calls.values())
+        has_own_calls = any(
+            call.part.id not in family.children and not call.is_waiting for call in scope.state.calls.values()
+        )
         may_be_guilty = has_own_calls or scope.program.has_user_code or scope.services.deps is not None
         is_childs_turn = any(run.status == "running" for run in runs[1:])  # which gives up by itself
         patience = MAX_CRASHES if may_be_guilty and not is_childs_turn else _MAX_CRASHES_IF_IDLE
