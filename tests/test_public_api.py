@@ -15,9 +15,29 @@ RECORD = Path(__file__).with_name("public_api.txt")
 PUBLIC = ("", ".cluster", ".events", ".mcp", ".models", ".outputs", ".server", ".testing", ".toolsets", ".workspace")
 MADE_BY_PERDURE = {"Flow", "Projection", "Run", "Session", "Snapshot", "Wait", "Workflow"}
 # Members that the manual does not describe, and that perdure's own modules share.
-INTERNAL = {"internal", "native_output_models", "presets", "protocol_media", "route", "service", "takes", "writer"}
+INTERNAL = {
+    "internal",
+    "native_output_models",
+    "presets",
+    "protocol_media",
+    "route",
+    "service",
+    "takes",
+    "asks_questions",
+    "writer",
+}
 INTERNAL |= {"after_crash", "again_for", "counted", "has_deps"}
-INTERNAL |= {"api", "clears_error", "counters", "has_cuts", "overhead", "replaces_through", "tool_version", "uncut"}
+INTERNAL |= {
+    "api",
+    "clears_error",
+    "continuation",
+    "counters",
+    "has_cuts",
+    "overhead",
+    "replaces_through",
+    "tool_version",
+    "uncut",
+}
 
 
 def parameters(function):

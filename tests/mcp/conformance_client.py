@@ -92,11 +92,19 @@ def use_tools(request):
     return [call(name, **required_fields(schema)) for name, schema in schemas.items()] or "It has no tools."
 
 
+async def follow(session, run):
+    async for event in run:
+        if event.event_type == "wait_started":
+            await session.answer(event.data.wait_id, required_fields(event.data.schema))
+    return (await run.output()).status
+
+
 async def main(url):
     async with MCPServer(url=url, auth=await sign_in(url)) as server, Runtime() as runtime:
         session = await runtime.session(Agent(ScriptedModel(use_tools, "Done."), tools=[server]))
         run = await session.send("Try the tools.")
-        await run.output()
+        while await follow(session, run) == "paused":
+            run = await session.resume()
         if SCENARIO == "http-standard-headers":
             for resource in await server.list_resources():
                 await server.read_resource(resource.uri)

@@ -110,3 +110,10 @@ async def test_a_change_of_tools_is_heard(tmp_path, port, protocol):
         await call(tools["unlock"])
         await eventually(lambda: server.revision > before)
         assert "unlocked" in await tools_of(server)
+
+
+async def test_a_new_tool_is_offered_in_the_same_run(peer):
+    model = ScriptedModel(scripted_call("unlock"), scripted_call("unlocked"), "Done.")
+    async with peer() as server:
+        await Agent(model, tools=[server]).run("Go")
+    assert model.requests[2].messages[-1].tool_results[0].content == "here"

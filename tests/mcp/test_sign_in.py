@@ -9,8 +9,10 @@ import pytest
 from aiohttp import web
 from mcp.client.oauth import BrowserAuth, ClientCredentialsAuth, FileOAuthStore, InMemoryOAuthStore, OAuthApp
 
-from perdure import AgentContext, ConfigError, ToolError
-from perdure.mcp import MCPServer
+from perdure import Agent, AgentContext, ConfigError, RunError, Runtime, ToolError
+from perdure.mcp import MCPServer, load_servers
+from perdure.testing import ScriptedModel
+from perdure.testing import call as scripted_call
 from tests.cli.conftest import perdure  # noqa: F401
 from tests.mcp.conftest import call, tools_of
 from tests.mcp.wire_server import WireServer
@@ -88,6 +90,20 @@ async def test_a_call_is_made_as_its_own_tenant_whoever_listed_the_tool(wire):
             await tool.run(AgentContext("run"), {})
         with pytest.raises(ConfigError, match="pass a ctx"):
             await server.list_tools()
+
+
+async def test_a_run_fails_until_its_tenant_has_signed_in(wire, tmp_path):
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"crm": {"url": wire.url}}}))
+    servers = load_servers(tmp_path / "mcp.json", auth=(app := web_app()), tenant=lambda ctx: ctx.deps)
+    agent = Agent(ScriptedModel(scripted_call("whoami"), "Done."), tools=servers)
+    async with servers[0], Runtime() as runtime:
+        session = await runtime.session(agent, deps="bob")
+        with pytest.raises(RunError, match="Have the user sign in"):
+            await (await session.send("Who am I?")).output()
+        await sign_in_on_the_web(app, wire, "bob")
+        assert (await (await session.resume()).output()).tools_used[0].output["content"] == "bob"
+        exported = await session.export()
+        assert not any(token in exported for token in wire.tokens)
 
 
 async def test_each_tenant_of_a_command_has_a_process_and_idle_ones_are_ended(peer, tmp_path, monkeypatch):

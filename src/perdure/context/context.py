@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from perdure.context.bus import BUFFER, EventBus, Subscription
+from perdure.context.questions import Questions
 from perdure.context.signal import Signal
 from perdure.types.errors import ConfigError
 from perdure.types.event import AgentEvent
@@ -30,6 +31,7 @@ class Shared(Struct, frozen=True):
     is_configured: bool = False  # by its user, which outranks an agent's settings
     json_only: bool = False
     parent: AgentContext[Any] | None = None
+    questions: Questions | None = None
 
 
 def derive(context: C, **changes: Any) -> C:

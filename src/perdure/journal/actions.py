@@ -65,9 +65,9 @@ def outcome_unknown(call: OpenCall, why: str) -> ToolFinished:
 
 def without_result(call: OpenCall, why: str) -> ToolFinished:
     """The result of a call that will never give its own, because `why`."""
-    if call.started is None:
+    if call.started is None and not call.paused_for:
         return not_run(call, why)
-    if call.started.repeatable:
+    if call.started is None or call.started.repeatable:
         return ToolFinished(call.part.id, call.part.name, f"Did not finish: {why}.", "error")
     return outcome_unknown(call, why)
 

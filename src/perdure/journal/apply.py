@@ -37,7 +37,9 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             _model_replied(state, run, entry)
         case e.ToolStarted():
             call = state.calls[entry.call_id]
-            run.spent.tool_calls += call.started is None
+            run.spent.tool_calls += call.started is None and not call.paused_for
+            if state.waits:  # an attempt that crashed may have left a question open
+                _drop_waits(state, call)
             call.started = entry
             call.starts += 1
             run.is_recovering = False
@@ -74,10 +76,10 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             _has_come(run, entry)
         case e.WaitStarted():
             state.waits[entry.wait_id] = entry
+            if entry.via is not None and entry.continuation is not None:
+                _pause(state.calls[entry.via], entry)
         case e.WaitEnded():
-            if (parent := state.waits.pop(entry.wait_id).via) is not None and entry.outcome != "cancelled":
-                state.calls[parent].ended_waits.append(entry)
-                state.calls[parent].is_parked = False
+            _wait_ended(state, entry)
             _has_come(run, entry)
         case e.InstructionsChanged():
             state.instructions = entry.text
@@ -110,6 +112,9 @@ def _resumed(state: Transcript, run: RunState, entry: e.RunResumed) -> None:
         run.agent, run.has_new_agent = entry.agent, True
         for call in state.calls.values():
             call.is_parked = False
+            if call.paused_for:  # nor does what was answered
+                call.paused_for = {}
+                _drop_waits(state, call)
             if call.approval and (call.approval.decision is None or call.approval.decision.approved):
                 call.approval = None
     run.status, run.can_retry, run.has_news, run.due_since, state.error = "running", False, False, entry.at, None
@@ -130,6 +135,23 @@ def _ask(state: Transcript, call: OpenCall, entry: e.ApprovalRequested) -> None:
         _drop_waits(state, call)
     call.approval = Approval(entry)
     call.times_asked += 1
+
+
+def _pause(call: OpenCall, question: e.WaitStarted) -> None:
+    """It has stopped cleanly, so a crash from now on leaves nothing unknown."""
+    if call.started is not None:
+        call.started, call.starts, call.paused_for = None, 0, {}
+    call.paused_for[question.wait_id] = question, None
+
+
+def _wait_ended(state: Transcript, entry: e.WaitEnded) -> None:
+    if (wait := state.waits.pop(entry.wait_id)).via is None:
+        return
+    if wait.continuation is not None:
+        state.calls[wait.via].paused_for[wait.wait_id] = wait, entry
+    if entry.outcome != "cancelled":
+        state.calls[wait.via].ended_waits.append(entry)
+        state.calls[wait.via].is_parked = False
 
 
 def _drop_waits(state: Transcript, call: OpenCall) -> None:
@@ -186,7 +208,7 @@ def _tool_finished(state: Transcript, run: RunState, entry: e.ToolFinished) -> N
     if call.step is None:
         _add(state, entry.message)
         state.has_cuts |= entry.uncut is not None
-    if state.waits and call.started and call.started.repeatable:
+    if state.waits:
         _drop_waits(state, call)
     if run.is_recovering and call.starts > 1 and entry.is_error:
         run.has_lost_call = True

@@ -200,15 +200,22 @@ class ApprovalDecided(_Entry, frozen=True, tag="approval_decided"):
 
 
 class Wait(Struct, frozen=True):
-    """A question, a signal or a timer that a workflow waits for."""
+    """A question, a signal or a timer that a workflow waits for, or the question of an MCP server."""
 
     id: str
     kind: WaitKind
     name: str  # the question's text, or the signal's name
     schema: dict[str, Any] | None  # of the answer or the signal's value
-    workflow: str  # the one that waits, perhaps a nested one
+    workflow: str  # the one that waits, perhaps a nested one, or the server that asks
     raised_at: datetime
     expires_at: datetime | None  # when a timer is up, or the others time out
+
+
+class Continuation(Struct, frozen=True):
+    """What a call that has paused to ask needs in order to go on."""
+
+    key: str  # by which its tool knows the question
+    state: str | None = None
 
 
 class WaitStarted(_Entry, frozen=True, tag="wait_started"):
@@ -218,8 +225,9 @@ class WaitStarted(_Entry, frozen=True, tag="wait_started"):
     workflow: str
     deadline: int | None = None
     schema: dict[str, Any] | None = None
-    via: str | None = None  # this session's call to the nested workflow that waits
+    via: str | None = None  # this session's call that waits: a nested workflow, or a tool that asks
     again_for: str | None = None  # the wait that this one takes the place of
+    continuation: Continuation | None = None  # that call is no longer under way, and starts again when answered
 
     @property
     def wait(self) -> Wait:

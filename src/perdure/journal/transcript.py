@@ -43,6 +43,8 @@ class OpenCall(Struct):
     starts: int = 0
     approval: Approval | None = None
     times_asked: int = 0  # if it has been asked and has no `approval`, it must be asked again
+    # The questions for which it last paused, by id, each with its ending once it has one.
+    paused_for: dict[str, tuple[e.WaitStarted, e.WaitEnded | None]] = field(default_factory=dict)
     # The rest is for a call with a session of its own: a sub-agent or a workflow.
     nested: dict[str, Approval] = field(default_factory=dict)  # what that session has asked
     ended_waits: list[e.WaitEnded] = field(default_factory=list)  # of that session, which may not have heard yet
@@ -54,6 +56,8 @@ class OpenCall(Struct):
 
     @property
     def is_waiting(self) -> bool:
+        if self.paused_for and any(ending is None for _, ending in self.paused_for.values()):
+            return True
         return self.is_parked or (self.approval is not None and self.approval.decision is None)
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from urllib.parse import urlsplit
 
@@ -123,7 +123,8 @@ class MCPServer:
 
     async def read_resource(self, uri: str, ctx: AgentContext[Any] | None = None) -> ToolOutputModel:
         """A resource's text or media."""
-        return resource_output(await self._read(ctx, f"read {uri!r}", lambda client: client.read_resource(uri)))
+        result = await self._read(ctx, f"read {uri!r}", lambda client: client.read_resource(uri), may_ask=True)
+        return resource_output(result)
 
     async def list_prompts(self, ctx: AgentContext[Any] | None = None) -> list[types.Prompt]:
         return await self._read(ctx, "list its prompts", listing.prompts)
@@ -133,7 +134,8 @@ class MCPServer:
     ) -> AgentInput:
         """A prompt with its arguments filled in, ready for `agent.run`."""
         texts = {key: str(value) for key, value in (arguments or {}).items()}
-        return prompt_input(await self._read(ctx, f"give the prompt {name!r}", lambda one: one.get_prompt(name, texts)))
+        what = f"give the prompt {name!r}"
+        return prompt_input(await self._read(ctx, what, lambda client: client.get_prompt(name, texts), may_ask=True))
 
     async def close(self) -> None:
         """Disconnect, and end the server's process. Using it again reconnects."""
@@ -148,7 +150,14 @@ class MCPServer:
     def __repr__(self) -> str:
         return f"<MCPServer {self.name}>"
 
-    async def _read(self, ctx: AgentContext[Any] | None, what: str, request: Callable[[Client], Awaitable[T]]) -> T:
+    async def _read(
+        self,
+        ctx: AgentContext[Any] | None,
+        what: str,
+        request: Callable[[Client], Awaitable[T]],
+        *,
+        may_ask: bool = False,
+    ) -> T:
         """Make a request that changes nothing, and so can be made again if the connection is lost."""
         may_retry = True
         while True:
@@ -156,7 +165,8 @@ class MCPServer:
                 client = await connection.client()
                 try:
                     async with connection.deadline(self.start_timeout):
-                        return await request(client)
+                        with connection.router.request(None) if may_ask else nullcontext():
+                            return await request(client)
                 except Exception as error:
                     if isinstance(error, TimeoutError) or is_loss(error):
                         connection.retire()

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from perdure.mcp.elicitation import QuestionRouter
 from perdure.mcp.endpoints import Endpoint, TransportState
 from perdure.mcp.sdk import load_sdk, own_version
 from perdure.mcp.sign_in import describe_refusal
@@ -47,6 +48,7 @@ class Connection:
         revision: Revision,
     ) -> None:
         self.loop = asyncio.get_running_loop()
+        self.router = QuestionRouter(name)
         self._name, self._endpoint, self._auth, self._revision = name, endpoint, auth, revision
         self._state = TransportState()
         self._client: Client | None = None
@@ -155,6 +157,7 @@ class Connection:
             self._watched(),
             mode=mode,
             client_info=Implementation(name="perdure", version=own_version()),
+            elicitation_callback=self.router.elicit,
             message_handler=self._take_notification,
             validate_tool_results=False,  # a result that breaks its own schema is still that of a call that ran
             cache=None,
@@ -195,23 +198,32 @@ class Connection:
 
     @asynccontextmanager
     async def _watched(self) -> AsyncIterator[Any]:
-        """The transport, relayed so as to notice a server that exits while no call is waiting."""
-        import anyio
+        async with self._endpoint.open(self._state, self._auth) as (incoming, outgoing):
+            yield _Incoming(incoming, self._server_has_gone), outgoing
 
-        async def relay() -> None:
-            with sender, suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
-                async for message in incoming:
-                    await sender.send(message)
-            if self._client is not None:
-                self._ending.set()
+    def _server_has_gone(self) -> None:
+        if self._client is not None:
+            self._ending.set()
 
-        transport = self._endpoint.open(self._state, self._auth)
-        async with transport as (incoming, outgoing), anyio.create_task_group() as tasks:
-            sender, receiver = anyio.create_memory_object_stream[Any]()
-            tasks.start_soon(relay)
-            with receiver:
-                yield receiver, outgoing
-            tasks.cancel_scope.cancel()
+
+class _Incoming:
+    """A transport's messages, watched so as to notice a server that exits while no call is waiting."""
+
+    def __init__(self, stream: Any, has_ended: Callable[[], None]) -> None:
+        self._stream, self._has_ended = stream, has_ended
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __aiter__(self) -> Any:
+        return self._stream
+
+    async def __aenter__(self) -> None:
+        await self._stream.__aenter__()
+
+    async def __aexit__(self, *details: object) -> None:
+        self._has_ended()
+        await self._stream.__aexit__(*details)
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -36,6 +36,7 @@ class Tool(ABC):
     repeatable: bool = False  # safe to run again when a crash has left its outcome unknown
     timeout: float | None = None  # seconds
     approval_timeout: float | None = None  # seconds, after which a call that nobody has decided on is denied
+    asks_questions = False  # as `context.questions` describes
 
     @property
     @abstractmethod
@@ -97,5 +98,9 @@ class Toolset(Protocol):
     """Tools that are known only at run time, such as a remote server's."""
 
     async def list_tools(self) -> Sequence[Tool]:
-        """Called at the start of each execution. On a name clash the later tool gets a numbered suffix."""
+        """Called at the start of each execution. On a name clash the later tool gets a numbered suffix.
+
+        It is given the run's context if it has a parameter `ctx`. If the toolset has a number `revision`, it is called
+        again before the next model call whenever that has changed.
+        """
         ...

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import inspect
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import count
 from typing import Any, Literal
 
 import msgspec
 
+from perdure.context import AgentContext
 from perdure.engine.agents.definition import Definition, Settings
 from perdure.engine.core.live import Live
 from perdure.journal.actions import Policy
@@ -107,10 +109,10 @@ def checked_tools(given: Iterable[Any]) -> tuple[Tool | Toolset, ...]:
     return tuple(tools)
 
 
-async def list_tools(agent: Settings) -> list[Tool]:
+async def list_tools(agent: Settings, ctx: AgentContext[Any]) -> list[Tool]:
     tools = {tool.name: tool for tool in agent.tools if isinstance(tool, Tool)}
     # Side by side, since each may be a server that takes seconds to start.
-    listings = [asyncio.ensure_future(_listed(one)) for one in agent.tools if not isinstance(one, Tool)]
+    listings = [asyncio.ensure_future(_listed(one, ctx)) for one in agent.tools if not isinstance(one, Tool)]
     try:
         for listed in await asyncio.gather(*listings) if listings else ():
             for tool in listed:
@@ -123,9 +125,10 @@ async def list_tools(agent: Settings) -> list[Tool]:
     return list(tools.values())
 
 
-async def _listed(toolset: Toolset) -> Sequence[Tool]:
+async def _listed(toolset: Toolset, ctx: AgentContext[Any]) -> Sequence[Tool]:
     try:
-        return await toolset.list_tools()
+        listing: Callable[..., Awaitable[Sequence[Tool]]] = toolset.list_tools
+        return await (listing(ctx=ctx) if "ctx" in inspect.signature(listing).parameters else listing())
     except SystemExit as error:  # which would end the event loop, from a task of its own
         raise AgentError(f"A toolset raised {describe(error)}") from error
 

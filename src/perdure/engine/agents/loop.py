@@ -3,7 +3,6 @@
 from typing import Any
 
 from perdure.engine.agents.compaction import compact
-from perdure.engine.agents.config import list_tools
 from perdure.engine.agents.definition import Definition
 from perdure.engine.agents.stretch import AgentStretch
 from perdure.engine.agents.turn import call_model
@@ -50,6 +49,8 @@ class AgentProgram(Program):
 
                 match action:
                     case CallModel():
+                        if stretch.has_stale_tools:
+                            await stretch.list_tools()
                         await call_model(stretch)
                     case RunCalls(ready):
                         await calls.run(ready)
@@ -65,7 +66,7 @@ class AgentProgram(Program):
 
     async def _prepare(self, scope: RunScope) -> AgentStretch:
         stretch, text = AgentStretch(scope, self.definition), self.definition.settings.instructions
-        stretch.cache.listed = stretch.agent, await list_tools(stretch.agent)
+        await stretch.list_tools()
         if scope.run_id and (isinstance(text, str) or not scope.run.turns or scope.run.has_new_agent):
             if not isinstance(text, str) and not isinstance(text := await call_user(text, scope.ctx), str):
                 raise ConfigError(f"The instructions function must return a string, not {type(text).__name__}")

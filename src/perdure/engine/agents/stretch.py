@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from perdure.context import AgentContext
 from perdure.engine.agents.answers import OutputType
-from perdure.engine.agents.config import TurnConfig, cache_of, edits_of
+from perdure.engine.agents.config import TurnConfig, cache_of, edits_of, list_tools
 from perdure.engine.agents.definition import Definition
 from perdure.engine.calls.admission import Admission, admit, invalid, without_tool, written_arguments
 from perdure.engine.calls.results import result_of
@@ -34,6 +34,8 @@ class AgentStretch:
         self.cache = cache_of(scope.live)
         self._config: TurnConfig | None = None
         self._config_has_cuts = False
+        self._changing: list[Any] = [one for one in self.agent.tools if hasattr(one, "revision")]
+        self._revisions: list[int] = []
 
     @property
     def config(self) -> TurnConfig:
@@ -43,6 +45,15 @@ class AgentStretch:
             paging = [ReadResult(self)] if self.state.has_cuts else []
             self._config = TurnConfig(self.definition, self.state, self.cache, edits, paging)
         return self._config
+
+    async def list_tools(self) -> None:
+        self._revisions = [toolset.revision for toolset in self._changing]
+        self.cache.listed = self.agent, await list_tools(self.agent, self.scope.ctx)
+        self.forget_config()
+
+    @property
+    def has_stale_tools(self) -> bool:
+        return bool(self._changing) and self._revisions != [toolset.revision for toolset in self._changing]
 
     def forget_config(self) -> None:
         self._config = None

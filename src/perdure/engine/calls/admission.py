@@ -154,13 +154,19 @@ def _is_repeat(scope: RunScope, call: OpenCall, arguments: Arguments) -> bool:
     return scope.parent is not None and _is_repeat(scope.parent, call, arguments)
 
 
+def _format_1_versions(tool: Tool) -> list[str]:
+    """Those covered the descriptions too, and an MCP tool's were taken without `$schema`."""
+    schema = tool.spec.parameters
+    return [schema_digest(schema), schema_digest({key: value for key, value in schema.items() if key != "$schema"})]
+
+
 async def _as_decided(scope: RunScope, call: OpenCall, tool: Tool, approval: Approval) -> Admission:
     decision, request = approval.decision, approval.request
     assert decision is not None
     if not decision.approved:
         return _denied(call, decision.reason)
     arguments, note = None, ""
-    if request.tool_version in (tool.version, schema_digest(tool.spec.parameters)):  # the second is format 1's
+    if request.tool_version == tool.version or request.tool_version in _format_1_versions(tool):
         if decision.arguments is None:
             arguments = _validate_again(tool, call, request.call.arguments)
         else:

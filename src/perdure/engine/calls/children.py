@@ -90,7 +90,7 @@ class ChildSession:
         if child.waits or waits:
             ended = {one.wait_id for one in call.ended_waits}
             for wait in [one for one in child.waits.values() if one.wait_id not in waits and one.wait_id not in ended]:
-                log.stage(replace(wait, via=via))
+                log.stage(replace(wait, via=via, continuation=None))
             for wait in [one for one in waits.values() if one.via == via and one.wait_id not in child.waits]:
                 log.stage(e.WaitEnded(wait.wait_id, "cancelled"))
         pending = {one.id: one for one in child.pending}

@@ -9,6 +9,7 @@ from typing import Protocol, Self
 from msgspec.structs import replace
 
 from perdure.engine.calls.admission import Admission, Admitted
+from perdure.engine.calls.asking import AskingCall
 from perdure.engine.calls.children import ProgramTool
 from perdure.engine.calls.running import RunningCall, RunningProgram
 from perdure.engine.core.abandon import abandoned_result
@@ -40,6 +41,7 @@ class Executor:
         self._starting: list[Admitted] = []  # their starts are staged, but they do not run yet
         self._ended: deque[RunningCall] = deque()
         self._children: set[RunningProgram] = set()
+        self._asking: set[AskingCall] = set()
 
     async def __aenter__(self) -> Self:
         self._scope.cancel_calls = self._cancel_all
@@ -70,7 +72,7 @@ class Executor:
             await self.start()
             if self.running:
                 await self.wait()
-            if self._children or (scope.state.waits and self.running):  # a nested workflow must hear of its waits
+            if self._children or (scope.state.waits and self.running):  # a running call must hear of its waits
                 await scope.take_inbox(calls_are_running=True)
                 for _ in scope.end_waits():
                     pass
@@ -89,11 +91,16 @@ class Executor:
         if self._starting or self.running:
             await scope.commit()
         for admitted in self._starting:
-            kind = RunningProgram if isinstance(admitted.tool, ProgramTool) else RunningCall
+            plain = AskingCall if admitted.tool.asks_questions else RunningCall
+            kind = RunningProgram if isinstance(admitted.tool, ProgramTool) else plain
             self.running[admitted.call.part.id] = running = kind(scope, admitted, self._has_ended)
             if isinstance(running, RunningProgram):
                 self._children.add(running)
+            elif isinstance(running, AskingCall):
+                self._asking.add(running)
         self._starting = []
+        for asking in self._asking:
+            asking.give_replies()
         for one in list(self._children):
             await one.child.pass_down()
 
@@ -111,7 +118,7 @@ class Executor:
                 case request:
                     scope.log.stage(request)
         for one in admitted:  # with no wait between a start and its commit, in which a crash would make it unknown
-            if one.call.started is None:
+            if one.call.started is None and not one.call.paused_for:
                 scope.budget.check_before_call()
             if one.call.started is None or not (one.only_reconciles or isinstance(one.tool, ProgramTool)):
                 scope.log.stage(ToolStarted(one.call.part.id, one.tool.name, one.arguments.json, one.tool.repeatable))
@@ -131,6 +138,8 @@ class Executor:
             self._record(self._ended.popleft(), "it was cancelled")
         for one in self._children:
             one.child.lift()
+        for asking in self._asking:
+            asking.stage_waits()
 
     def _record(self, running: RunningCall, why_none: str) -> None:
         call = running.call
@@ -138,6 +147,9 @@ class Executor:
             return
         del self.running[call.part.id]
         self._children.discard(running)
+        if isinstance(running, AskingCall):
+            self._asking.discard(running)
+            running.stage_waits(has_ended=True)
         if (result := running.result(why_none)) is not None:
             self._stage_result(result)
         elif running.failure is not None:

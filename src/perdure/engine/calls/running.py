@@ -40,8 +40,7 @@ class RunningCall:
         if tool.timeout is not None or self.call.step is not None or isinstance(tool, ProgramTool):
             self._signal = Signal(scope.signal)
             self._ctx = derive(self._ctx, signal=self._signal)
-        if tool.timeout is not None:
-            self._timer = loop.call_later(tool.timeout, self._time_out)
+        self._start_timer()
         self.task = loop.create_task(
             scope.tracer.tool_call(tool, self.call.part.id, admitted.arguments.json, self._run)
         )
@@ -59,6 +58,9 @@ class RunningCall:
             value = await self.admitted.tool.run(self._ctx, self.admitted.arguments.value)
         except (Exception, SystemExit) as error:
             return self._error(error)
+        return self._result_of(value)
+
+    def _result_of(self, value: object) -> ToolFinished | None:
         return result_of(self.call, value)
 
     def _error(self, error: BaseException) -> ToolFinished:
@@ -106,12 +108,16 @@ class RunningCall:
             if self._signal is not None:
                 self._signal.set_alone()
 
+    def _start_timer(self) -> None:
+        if (timeout := self.admitted.tool.timeout) is not None:
+            self._timer = asyncio.get_running_loop().call_later(timeout, self._time_out)
+
     def _stop_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
 
     def result(self, why_none: str) -> ToolFinished | None:
-        """None for a call whose own session tells its story, and has not ended."""
+        """None for a call that has paused to ask, or whose own session tells its story and has not ended."""
         self._stop_timer()
         if self._signal is not None:
             self._signal.detach()

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from perdure.context import AgentContext
+from perdure.context.questions import Pause
 from perdure.engine.calls.admission import Admission, admit, without_tool
 from perdure.engine.calls.children import ProgramTool
 from perdure.engine.calls.executor import Executor
@@ -34,7 +35,7 @@ class _KeyedStep(ToolStep):
     async def needs_approval(self, ctx: AgentContext[Any], arguments: Any) -> bool:
         return False
 
-    async def run(self, ctx: AgentContext[Any], arguments: Any) -> ToolFinished:
+    async def run(self, ctx: AgentContext[Any], arguments: Any) -> ToolFinished | Pause:
         ctx.idempotency_key = self.idempotency_key
         try:
             return await super().run(ctx, arguments)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from perdure.context import AgentContext
+from perdure.context.questions import Pause
 from perdure.engine.calls.children import ProgramTool
 from perdure.engine.calls.results import exact_result
 from perdure.engine.core.scope import Program
@@ -51,7 +52,7 @@ def validated(tool: Tool, objects: dict[str, Any], written: dict[str, Any]) -> A
 class ToolStep(Tool):
     def __init__(self, tool: Tool, given: Arguments) -> None:
         self.name, self.repeatable, self.timeout = tool.name, tool.repeatable, tool.timeout
-        self.approval_timeout = tool.approval_timeout
+        self.approval_timeout, self.asks_questions = tool.approval_timeout, tool.asks_questions
         self._tool, self._given = tool, given
 
     @property
@@ -71,8 +72,9 @@ class ToolStep(Tool):
     async def needs_approval(self, ctx: AgentContext[Any], arguments: Any) -> bool:
         return await self._tool.needs_approval(ctx, arguments)
 
-    async def run(self, ctx: AgentContext[Any], arguments: Any) -> ToolFinished:
-        return self._result(await self._tool.run(ctx, arguments))
+    async def run(self, ctx: AgentContext[Any], arguments: Any) -> ToolFinished | Pause:
+        value = await self._tool.run(ctx, arguments)
+        return value if isinstance(value, Pause) else self._result(value)
 
     async def reconcile(self, ctx: AgentContext[Any], arguments: Any) -> ToolFinished | None:
         answer = await self._tool.reconcile(ctx, arguments)
