@@ -1,6 +1,6 @@
 import pytest
 
-from perdure.engine import retry
+from perdure.engine.agents import retry
 from tests.support.strict import PROTOCOLS, StrictServer
 
 

@@ -7,9 +7,10 @@ import msgspec
 
 from perdure.journal import entries as e
 from perdure.journal.repeats import fingerprints, repeated
+from perdure.journal.streaks import Streaks, key_of
 from perdure.journal.transcript import ANSWER_TOOL, Approval, OpenCall, RunState, Transcript, parse_arguments
 from perdure.journal.window import Slot
-from perdure.types.messages import Message, StopReason, ToolCallPart, Usage
+from perdure.types.messages import Message, ReasoningPart, StopReason, ToolCallPart, Usage
 
 _ENDINGS = {"failed": StopReason.ERROR, "interrupted": StopReason.ABORTED}
 _PROVIDERS_FRAMING = 800  # tokens that a provider may add to any request, which say nothing of drift
@@ -62,7 +63,12 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             state.counters.stop_reason = _ENDINGS.get(entry.status, state.counters.stop_reason)
         case e.Steered() | e.AnswerRejected():
             run.answer = None
-            run.rejected_answers += type(entry) is e.AnswerRejected
+            if type(entry) is not e.AnswerRejected:
+                run.streaks = Streaks()
+            elif entry.is_reminder:
+                run.reminders += 1
+            else:
+                run.rejected_answers += 1
             _add(state, entry.message)
         case e.ApprovalRequested(via=None):
             _progress(run, entry)
@@ -102,7 +108,8 @@ def apply(state: Transcript, entry: e.Entry) -> None:
 
 def _resumed(state: Transcript, run: RunState, entry: e.RunResumed) -> None:
     if run.can_retry:
-        run.rejected_answers = run.overflows = 0
+        run.rejected_answers = run.overflows = run.reminders = 0
+        run.streaks = Streaks()
         run.resumed_at, run.just_compacted = state.head, False
         _progress(run, entry)
     if entry.after_crash:
@@ -174,18 +181,14 @@ def _progress(run: RunState, entry: e.Entry) -> None:
 def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> None:
     usage = entry.usage
     _spend(state, run, (usage,))
-    if usage.input_tokens:
-        state.counters.report(usage.input_tokens, state.window.size // 4)
+    if prompt_tokens := usage.input_tokens - usage.reread_tokens:
+        state.counters.report(prompt_tokens, state.window.size // 4)
         expected = state.window.size // 4 + entry.overhead
-        if (
-            not state.first_drift
-            and state.counters.has_drifted
-            and usage.input_tokens > 2 * expected + _PROVIDERS_FRAMING
-        ):
+        if not state.first_drift and state.counters.has_drifted and prompt_tokens > 2 * expected + _PROVIDERS_FRAMING:
             state.first_drift = state.head
-        state.window.report(usage.input_tokens, entry.overhead, usage.model)
-        if usage.input_tokens > state.windows.get(usage.model, usage.input_tokens):  # that guess was too low
-            state.windows[usage.model] = usage.input_tokens
+        state.window.report(prompt_tokens, entry.overhead, usage.model)
+        if prompt_tokens > state.windows.get(usage.model, prompt_tokens):  # that guess was too low
+            state.windows[usage.model] = prompt_tokens
     state.counters.iteration += 1
     state.counters.stop_reason = entry.stop_reason
     run.turns += 1
@@ -193,11 +196,20 @@ def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> N
     if not run.has_lost_call:
         _progress(run, entry)
     run.overflows, run.just_compacted, state.was_refused = 0, False, False
+    follows_result = bool(state.window.slots) and state.window.slots[-1].message.role == "tool"
     _add(state, entry.message)
     calls = entry.message.tool_calls
     for part in calls:
         state.calls[part.id] = OpenCall(part, is_cut=part is calls[-1] and entry.stop_reason is StopReason.LENGTH)
     run.answer = None if calls or entry.stop_reason is StopReason.ABORTED else entry.message.text
+    run.streaks.next_turn()
+    if run.answer is None or run.answer.strip():
+        run.missing_answer, run.reminders = None, 0
+    elif entry.stop_reason is StopReason.LENGTH:
+        run.missing_answer = "cut"
+    else:  # a prompt may well ask for silence
+        has_thought = ReasoningPart in map(type, entry.message.parts)
+        run.missing_answer = "empty" if follows_result or has_thought or run.reminders else None
 
 
 def _tool_finished(state: Transcript, run: RunState, entry: e.ToolFinished) -> None:
@@ -208,6 +220,7 @@ def _tool_finished(state: Transcript, run: RunState, entry: e.ToolFinished) -> N
     if call.step is None:
         _add(state, entry.message)
         state.has_cuts |= entry.uncut is not None
+        run.streaks.add(key_of(call.part.arguments, call.started, entry), entry.name)
     if state.waits:
         _drop_waits(state, call)
     if run.is_recovering and call.starts > 1 and entry.is_error:

@@ -101,9 +101,10 @@ class ModelReplied(_Entry, frozen=True, tag="model_replied"):
 
 
 class AnswerRejected(_Entry, frozen=True, tag="answer_rejected"):
-    """The answer did not validate as the agent's `output`. `message` tells the model why."""
+    """The answer did not validate as the agent's `output`, or there was none. `message` tells the model why."""
 
     message: Message
+    is_reminder: bool = False  # there was none, so it does not count as an attempt
 
 
 class StepStarted(_Entry, frozen=True, tag="step_started"):
@@ -124,6 +125,12 @@ class ToolStarted(_Entry, frozen=True, tag="tool_started"):
     repeatable: bool = False
 
 
+_REPEATING = (
+    "\n\n[You have made this same call {} times, with the same result. "
+    "Unless you are waiting for it to change, do something else or give your answer.]"
+)
+
+
 class ToolFinished(_Entry, frozen=True, tag="tool_finished"):
     call_id: str
     name: str
@@ -138,6 +145,7 @@ class ToolFinished(_Entry, frozen=True, tag="tool_finished"):
     is_json: bool = False  # the text is a plain return value as JSON
     api: dict[str, Any] | None = None  # the API rendering of a returned output model; media bytes are left out
     console: str | None = None  # the console text of an output model of the user's, whose class a reader may not have
+    times_alike: int = 0  # turns in which this call has had this result, if they are so many that the model is told
 
     @property
     def is_error(self) -> bool:
@@ -149,7 +157,8 @@ class ToolFinished(_Entry, frozen=True, tag="tool_finished"):
 
     @property
     def message(self) -> Message:
-        return Message("tool", (ToolResultPart(self.call_id, self.content, self.is_error, self.media),))
+        content = self.content + _REPEATING.format(self.times_alike) if self.times_alike else self.content
+        return Message("tool", (ToolResultPart(self.call_id, content, self.is_error, self.media),))
 
     @property
     def value(self) -> Any:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from perdure.journal import entries as e
 from perdure.journal.entries import ApprovalDecided, ApprovalRequested, Cause, PendingCall, SessionStatus, ToolStarted
+from perdure.journal.streaks import Streaks
 from perdure.journal.window import Window
 from perdure.types.counters import Counters
 from perdure.types.messages import ToolCallPart
@@ -97,6 +98,9 @@ class RunState(Struct):
     worked_ms: int = 0
     answer: str | None = None  # what the model has offered, unless something has come after it
     rejected_answers: int = 0
+    missing_answer: Literal["empty", "cut"] | None = None  # why the latest reply is blank where it should not be
+    reminders: int = 0  # in a row
+    streaks: Streaks = field(default_factory=Streaks)
     overflows: int = 0  # since the last reply
     just_compacted: bool = False
 

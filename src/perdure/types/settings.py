@@ -47,11 +47,13 @@ class Limits:
     max_result_chars: int = 50_000  # of one tool result, as the model sees it
     max_call_attempts: int = 3  # starts of one repeatable call, across crashes
     max_output_attempts: int = 3  # answers that may fail to validate as `output`
+    max_identical_calls: int | None = None  # turns in which one call gives the same result
 
     def __post_init__(self) -> None:
         for limit in fields(self):
             may_be_zero = limit.name in ("max_tool_calls", "max_depth")
             require_number(f"Limits.{limit.name}", getattr(self, limit.name), inclusive=may_be_zero)
+        require_number("Limits.max_identical_calls", self.max_identical_calls, 1)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

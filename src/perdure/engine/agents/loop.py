@@ -4,6 +4,7 @@ from typing import Any
 
 from perdure.engine.agents.compaction import compact
 from perdure.engine.agents.definition import Definition
+from perdure.engine.agents.non_answers import asks_again
 from perdure.engine.agents.stretch import AgentStretch
 from perdure.engine.agents.turn import call_model
 from perdure.engine.calls.children import ProgramTool
@@ -112,6 +113,8 @@ async def _take_arrivals(stretch: AgentStretch) -> bool:
 
 def _accept(stretch: AgentStretch, answer: str) -> RunEnded | None:
     """End the run, or else tell the model why its answer will not do."""
+    if asks_again(stretch, answer):
+        return None
     output = stretch.definition.output
     try:
         return RunEnded(stretch.scope.run_id, "finished", answer=output.accept(answer) if output else None)

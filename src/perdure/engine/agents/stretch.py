@@ -17,6 +17,7 @@ from perdure.engine.core.scope import RunScope
 from perdure.journal.actions import not_run
 from perdure.journal.cuts import PAGING_TOOL, head_and_tail
 from perdure.journal.entries import ToolFinished, message_at
+from perdure.journal.streaks import key_of
 from perdure.journal.transcript import OpenCall
 from perdure.journal.weight import weigh_text
 from perdure.tools.base import Tool
@@ -25,6 +26,7 @@ from perdure.types.errors import ToolError
 _ALWAYS_FITS = 600  # characters
 _SHARE_OF_WINDOW = 0.25  # that one result may take
 _NOTE_ROOM = 100
+_TOLD_AT = 3  # turns with the same call and the same result
 
 
 class AgentStretch:
@@ -72,7 +74,10 @@ class AgentStretch:
         return await admit(self.scope, call, tool)
 
     def fit(self, result: ToolFinished) -> ToolFinished:
-        """Cut a long result. The note in the cut names its place in the journal."""
+        """Mark a result that keeps coming, and cut a long one. The note in the cut names its place in the journal."""
+        call = self.state.calls[result.call_id]
+        if (times := self.scope.run.streaks.length_with(key_of(call.part.arguments, call.started, result))) >= _TOLD_AT:
+            result = replace(result, times_alike=times)
         if len(result.content) <= (room := self.room_for(result.content)):
             return result
         cut = head_and_tail(result.content, room, (self.state.head + 1, 0))

@@ -38,8 +38,9 @@ async def call_model(stretch: AgentStretch) -> None:
         with live.lock:  # so that no reader sees the reply twice, or not at all
             live.is_streaming = False
             stretch.log.stage(ModelReplied(message, reply.stop_reason, usage, took, projected, window, config.overhead))
-        if request.tools is not config.specs:  # what a hook has kept from the model does not run, even after a crash
-            offered = [spec.name for spec in request.tools]
+        # What a hook has kept from the model does not run, even after a crash.
+        if request.tools is not config.specs or request.tool_choice != "auto":
+            offered = [spec.name for spec in request.tools if request.tool_choice in ("auto", "required", spec.name)]
             for call in [call for call in state.calls.values() if call.part.name not in offered]:
                 stretch.log.stage(no_such_tool(call, offered))
 
@@ -71,6 +72,9 @@ def _check_limits(stretch: AgentStretch) -> None:
         last = stretch.state.window.slots[-1].message
         why = last.text or "".join(result.content for result in last.tool_results)
         raise limit_reached("max_output_attempts", limits.max_output_attempts, f" ({why})")
+    if limits.max_identical_calls is not None and run.streaks.longest >= limits.max_identical_calls:
+        why = f" ({run.streaks.longest_name} kept giving the same result for the same arguments)"
+        raise limit_reached("max_identical_calls", limits.max_identical_calls, why)
     stretch.scope.budget.check_before_model()
 
 

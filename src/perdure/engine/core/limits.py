@@ -70,7 +70,8 @@ class Budget:
 
         if (cost := cost_of([usage])) is None:
             raise ConfigError(
-                f"max_cost cannot be kept, since the cost of a call to {usage.model} is unknown. Use max_tokens."
+                f"max_cost cannot be kept, since the cost of a call to {usage.model} is unknown. "
+                "Give the model a price, or use max_tokens."
             )
         return replace(usage, cost=cost)
 

@@ -67,7 +67,7 @@ export class Transcript {
   #handlers = {
     run_started: ({ message }, event) => this.#said("user", this.actions.fork ? "User" : "Task", message, event),
     steered: ({ message }, event) => this.#said("user", "Steering", message, event),
-    answer_rejected: ({ message }) => this.#note("The answer did not validate, and was sent back", parts(message)),
+    answer_rejected: ({ message }) => this.#note("The answer was sent back", parts(message)),
     instructions_changed: (data) => this.#note("Instructions", text(data.text)),
     values_changed: ({ values, removed }) =>
       this.#note("Values changed", fields(values), removed.length > 0 && fields({ removed })),
