@@ -9,6 +9,7 @@ import pytest
 
 from perdure import Agent, ConfigError, Runtime
 from perdure.cluster import ClusterError, Temporal, Worker
+from perdure.cluster.settings import connection_options, settings_of
 from tests.cluster.fleet import WORKER
 from tests.support import needs
 from tests.support.postgres import free_port
@@ -107,3 +108,37 @@ def test_the_command_fails_in_one_line(postgres_url, serve, store, status, messa
     done = subprocess.run(command, capture_output=True, text=True, cwd=needs.ROOT, env=os.environ | serve().environment)
     assert (done.returncode, len(done.stderr.splitlines())) == (status, 1), done.stderr
     assert message in done.stderr
+
+
+def options_with(monkeypatch, **variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    return connection_options(settings_of("127.0.0.1:1"))
+
+
+def test_the_variables_mean_what_they_mean_to_temporals_sdk(monkeypatch):
+    assert options_with(monkeypatch, TEMPORAL_NAMESPACE="", TEMPORAL_TLS="")["tls"] is False
+    assert options_with(monkeypatch, TEMPORAL_API_KEY="dummy-key")["tls"] is True
+    assert options_with(monkeypatch, TEMPORAL_TLS="false", TEMPORAL_GRPC_META_X_TEAM="red") == {
+        "namespace": "default",
+        "api_key": "dummy-key",
+        "tls": False,
+        "rpc_metadata": {"x-team": "red"},
+    }
+    pems = {"TEMPORAL_TLS_CLIENT_CERT_DATA": "a certificate", "TEMPORAL_TLS_CLIENT_KEY_DATA": "dummy-private-key"}
+    tls = options_with(monkeypatch, TEMPORAL_TLS="true", **pems)["tls"]
+    assert (tls.client_cert, tls.client_private_key) == (b"a certificate", b"dummy-private-key")
+    assert "dummy" not in repr(settings_of("127.0.0.1:1"))
+    with pytest.raises(ConfigError, match="both TEMPORAL_TLS_CLIENT_CERT_PATH"):
+        options_with(monkeypatch, TEMPORAL_TLS_CLIENT_CERT_PATH="cert.pem")
+
+
+def test_a_profile_is_read_only_when_it_is_named(monkeypatch, tmp_path):
+    (file := tmp_path / "temporalio" / "temporal.toml").parent.mkdir()
+    file.write_text('[profile.default]\nnamespace = "cloud"\napi_key = "dummy-key"\n')
+    assert options_with(monkeypatch, XDG_CONFIG_HOME=tmp_path)["api_key"] is None
+    assert options_with(monkeypatch, TEMPORAL_PROFILE="default")["namespace"] == "cloud"
+    file.write_text('[profile.default]\napi_key = "dummy-key\n')
+    with pytest.raises(ConfigError, match="cannot be read") as caught:
+        options_with(monkeypatch)
+    assert "dummy-key" not in str(caught.value)

@@ -11,7 +11,6 @@ import time
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import cache
-from pathlib import Path
 from typing import TypeVar
 
 from temporalio import runtime
@@ -20,12 +19,11 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
-from temporalio.service import RetryConfig, RPCError, RPCStatusCode, TLSConfig
+from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 
-from perdure.cluster.settings import ClusterError, Temporal
+from perdure.cluster.settings import ClusterError, Temporal, connection_options
 from perdure.cluster.workflow import WAKE, WORKFLOW, Job
 from perdure.stores.postgres.store import PostgresStore
-from perdure.types.errors import ConfigError
 
 T = TypeVar("T")
 _RPC_TIMEOUT = timedelta(seconds=10)
@@ -48,17 +46,6 @@ def _fitted(name: str) -> str:
     if len(data) <= _LONGEST_NAME:
         return name
     return data[: _LONGEST_NAME - 32].decode(errors="ignore") + hashlib.sha256(data).hexdigest()[:32]
-
-
-def _tls(settings: Temporal) -> TLSConfig | bool:
-    files = (settings.tls_ca, settings.tls_cert, settings.tls_key)
-    if not (settings.tls_server_name or any(files)):
-        return settings.tls or settings.api_key is not None
-    try:
-        ca, cert, key = (Path(file).read_bytes() if file else None for file in files)
-    except OSError as error:
-        raise ConfigError(f"The TLS file {error.filename} cannot be read: {error.strerror}") from None
-    return TLSConfig(ca, settings.tls_server_name, cert, key)
 
 
 def _reason(error: BaseException) -> str:
@@ -94,9 +81,7 @@ class TemporalClient:
             async with asyncio.timeout(_RPC_TIMEOUT.total_seconds()):
                 client = await Client.connect(
                     settings.address,
-                    namespace=settings.namespace,
-                    api_key=settings.api_key,
-                    tls=_tls(settings),
+                    **connection_options(settings),
                     retry_config=RetryConfig(max_interval_millis=1000, max_retries=3),
                     runtime=_sdk_runtime(os.getpid()),
                 )

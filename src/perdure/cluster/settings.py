@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 from typing import Any
+
+from temporalio.envconfig import ClientConfigProfile, ClientConfigTLS
+from temporalio.service import TLSConfig
 
 from perdure.ports.store import Store
 from perdure.stores.postgres.store import PostgresStore
 from perdure.types.errors import AgentError, ConfigError
 from perdure.types.settings import require_number
 from perdure.types.text import require_name
-
-_VARIABLES = {
-    "namespace": "TEMPORAL_NAMESPACE",
-    "task_queue": "TEMPORAL_TASK_QUEUE",
-    "tls_ca": "TEMPORAL_TLS_SERVER_CA_CERT_PATH",
-    "tls_cert": "TEMPORAL_TLS_CLIENT_CERT_PATH",
-    "tls_key": "TEMPORAL_TLS_CLIENT_KEY_PATH",
-    "tls_server_name": "TEMPORAL_TLS_SERVER_NAME",
-    "api_key": "TEMPORAL_API_KEY",
-}
 
 
 class ClusterError(AgentError):
@@ -35,7 +30,7 @@ class Temporal:
     Args:
         address: `HOST:PORT`.
         tls: Use TLS with the system's roots. Any other `tls_` setting, or an API key, turns it on too.
-        tls_ca: A PEM file with the roots to trust in their place.
+        tls_ca: A PEM file, or its bytes, with the roots to trust in their place.
         tls_cert: A PEM file with a client certificate, whose key is in `tls_key`.
         tls_server_name: The name on the server's certificate, if it is not the host.
         patience: Seconds that a sender waits for a first worker with its agent.
@@ -46,9 +41,9 @@ class Temporal:
     namespace: str = "default"
     task_queue: str = "perdure"
     tls: bool = False
-    tls_ca: str | os.PathLike[str] | None = None
-    tls_cert: str | os.PathLike[str] | None = None
-    tls_key: str | os.PathLike[str] | None = None
+    tls_ca: str | os.PathLike[str] | bytes | None = None
+    tls_cert: str | os.PathLike[str] | bytes | None = None
+    tls_key: str | os.PathLike[str] | bytes | None = field(default=None, repr=False)
     tls_server_name: str | None = None
     api_key: str | None = field(default=None, repr=False)
     patience: float = 15
@@ -63,12 +58,66 @@ class Temporal:
             raise ConfigError("A client certificate needs both tls_cert and tls_key")
 
 
+@dataclass(frozen=True, kw_only=True)
+class _FromEnvironment(Temporal):
+    """With what only the environment can say."""
+
+    is_tls_off: bool  # even with an API key
+    metadata: Mapping[str, str] = field(repr=False, hash=False)
+
+
 def settings_of(given: str | Temporal) -> Temporal:
-    """A bare address takes its other settings from the environment."""
+    """A bare address takes its other settings from the environment, as Temporal's own programs read it."""
     if isinstance(given, Temporal):
         return given
-    found: dict[str, Any] = {name: value for name, key in _VARIABLES.items() if (value := os.environ.get(key))}
-    return Temporal(given, tls=os.environ.get("TEMPORAL_TLS", "").lower() in ("1", "true"), **found)
+    variables = {name: value for name, value in os.environ.items() if value}
+    # The default profile may be another server's, and its key must not go to this one.
+    names_a_file = variables.keys() & {"TEMPORAL_PROFILE", "TEMPORAL_CONFIG_FILE"}
+    try:
+        profile = ClientConfigProfile.load(disable_file=not names_a_file, override_env_vars=variables)
+    except Exception as error:  # the SDK does not export its class
+        raise ConfigError(f"Temporal's variables or profile cannot be read: {str(error).splitlines()[0]}") from None
+    tls = profile.tls or ClientConfigTLS()
+    ca, cert, key = (
+        source.encode() if isinstance(source, str) else source  # which is the PEM itself, and not a path
+        for source in (tls.server_root_ca_cert, tls.client_cert, tls.client_private_key)
+    )
+    return _FromEnvironment(
+        given,
+        namespace=profile.namespace or "default",
+        task_queue=variables.get("TEMPORAL_TASK_QUEUE", "perdure"),
+        tls=profile.tls is not None and not tls.disabled,
+        tls_ca=ca,
+        tls_cert=cert,
+        tls_key=key,
+        tls_server_name=tls.server_name,
+        api_key=profile.api_key,
+        is_tls_off=bool(tls.disabled),
+        metadata=profile.grpc_meta,
+    )
+
+
+def connection_options(settings: Temporal) -> dict[str, Any]:
+    """The keywords for the SDK's `Client.connect`."""
+    metadata = settings.metadata if isinstance(settings, _FromEnvironment) else {}
+    return {
+        "namespace": settings.namespace,
+        "api_key": settings.api_key,
+        "tls": _tls(settings),
+        "rpc_metadata": metadata,
+    }
+
+
+def _tls(settings: Temporal) -> TLSConfig | bool:
+    sources = (settings.tls_ca, settings.tls_cert, settings.tls_key)
+    if not (settings.tls_server_name or any(sources)):
+        is_off = isinstance(settings, _FromEnvironment) and settings.is_tls_off
+        return settings.tls or (settings.api_key is not None and not is_off)
+    try:
+        ca, cert, key = (one if isinstance(one, bytes) else Path(one).read_bytes() if one else None for one in sources)
+    except OSError as error:
+        raise ConfigError(f"The TLS file {error.filename} cannot be read: {error.strerror}") from None
+    return TLSConfig(ca, settings.tls_server_name, cert, key)
 
 
 def shared(store: Store) -> PostgresStore:
