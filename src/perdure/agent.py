@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import FrozenInstanceError
 from functools import cache
 from typing import Any, Generic, TypedDict, Unpack, overload
@@ -13,6 +13,7 @@ from perdure.engine.agents.config import checked_tools
 from perdure.engine.agents.definition import Definition, Settings
 from perdure.engine.agents.loop import AgentProgram, SubAgent
 from perdure.engine.core.scope import Deps, Output
+from perdure.hook_lists import combined
 from perdure.hooks import Hooks, MaybeAwaitable
 from perdure.models.resolve import resolve_model
 from perdure.ports.model import Model
@@ -30,7 +31,7 @@ class _Settings(TypedDict, Generic[Deps], total=False):
     instructions: str | Callable[[AgentContext[Deps]], MaybeAwaitable[str]]
     tools: Iterable[Tool | Toolset | Callable[..., Any]]
     limits: Limits | None
-    hooks: Hooks | None
+    hooks: Hooks | Sequence[Hooks] | None
     thinking_level: ThinkingLevel | None
     compaction: Compaction | None
     context_config: ContextConfig | None
@@ -46,6 +47,7 @@ class Agent(Settings, RunsInOneCall[Output, Deps]):
         instructions: A string, or a function of the context, which is called once a run.
         tools: Functions, tools, and sets of tools such as an MCP server.
         output: Any type that pydantic validates. By default the answer is text.
+        hooks: One `Hooks`, or a list of them, which act in order.
     """
 
     internal: AgentProgram
@@ -68,7 +70,7 @@ class Agent(Settings, RunsInOneCall[Output, Deps]):
         tools: Iterable[Tool | Toolset | Callable[..., Any]] = (),
         output: object = str,
         limits: Limits | None = None,
-        hooks: Hooks | None = None,
+        hooks: Hooks | Sequence[Hooks] | None = None,
         thinking_level: ThinkingLevel | None = None,
         compaction: Compaction | None = None,
         context_config: ContextConfig | None = None,
@@ -78,7 +80,6 @@ class Agent(Settings, RunsInOneCall[Output, Deps]):
         if not (isinstance(instructions, str) or callable(instructions)):
             raise ConfigError(f"instructions must be a string or a function, not {type(instructions).__name__}")
         require_kind("limits", limits, Limits)
-        require_kind("hooks", hooks, Hooks)
         require_kind("compaction", compaction, Compaction)
         require_kind("context_config", context_config, ContextConfig)
         named = cache(resolve_model)
@@ -89,7 +90,7 @@ class Agent(Settings, RunsInOneCall[Output, Deps]):
             instructions,
             checked_tools(tools),
             limits or Limits(),
-            hooks or Hooks(),
+            combined(hooks),
             compaction or Compaction(),
             context_config,
         )

@@ -10,7 +10,8 @@ from msgspec import Struct
 from perdure.engine.calls.children import ProgramTool
 from perdure.engine.core.abandon import abandoned_result, child_of
 from perdure.engine.core.scope import RunScope
-from perdure.hooks import Allow, Ask, Deny, Rewrite, ToolCall, Verdict
+from perdure.hook_lists import each
+from perdure.hooks import Allow, Ask, Deny, Rewrite, ToolCall
 from perdure.journal.actions import not_run, without_result
 from perdure.journal.cuts import head_and_tail
 from perdure.journal.entries import ApprovalRequested, PendingCall, ToolFinished
@@ -97,15 +98,25 @@ def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:
     return msgspec.json.encode(one, order="sorted") == msgspec.json.encode(other, order="sorted")
 
 
-async def _verdict(scope: RunScope, call: OpenCall, arguments: Arguments) -> Verdict:
-    if (hook := scope.program.hooks.before_tool) is None:
-        return None
-    await scope.commit()
-    shown = ToolCall(call.part.id, call.part.name, copy.deepcopy(arguments.json))
-    verdict: Verdict = await call_user(hook, scope.context_of(call.part.id), shown)
-    if not isinstance(verdict, Allow | Deny | Rewrite | Ask | None):
-        raise ConfigError(f"before_tool must return Allow, Deny, Rewrite, Ask or None, not {type(verdict).__name__}")
-    return verdict
+async def _verdict(
+    scope: RunScope, call: OpenCall, tool: Tool, arguments: Arguments, *, may_rewrite: bool = True
+) -> tuple[Allow | Deny | Ask | None, Arguments]:
+    """The strictest of the hooks' verdicts, and the arguments as they have left them."""
+    strictest: Allow | Ask | None = None
+    for hook in each(scope.program.hooks.before_tool):
+        await scope.commit()
+        shown = ToolCall(call.part.id, call.part.name, copy.deepcopy(arguments.json))
+        match verdict := await call_user(hook, scope.context_of(call.part.id), shown):
+            case Deny():
+                return verdict, arguments
+            case Rewrite(changed):
+                arguments = validate(tool, jsonable(changed)) if may_rewrite else arguments
+            case Allow() | Ask() | None:
+                strictest = strictest if isinstance(strictest, Ask) else verdict or strictest
+            case _:
+                kind = type(verdict).__name__
+                raise ConfigError(f"before_tool must return Allow, Deny, Rewrite, Ask or None, not {kind}")
+    return strictest, arguments
 
 
 def _denied(call: OpenCall, reason: str) -> ToolFinished:
@@ -113,11 +124,9 @@ def _denied(call: OpenCall, reason: str) -> ToolFinished:
 
 
 async def _ask_or_allow(scope: RunScope, call: OpenCall, tool: Tool, arguments: Arguments) -> Admission:
-    verdict = await _verdict(scope, call, arguments)
+    verdict, arguments = await _verdict(scope, call, tool, arguments)
     if isinstance(verdict, Deny):
         return _denied(call, verdict.reason)
-    if isinstance(verdict, Rewrite):
-        arguments = validate(tool, jsonable(verdict.arguments))
     if not tool.repeatable and _is_repeat(scope, call, arguments):
         return _request(scope, call, tool, arguments, _REPEAT)
     if isinstance(verdict, Ask):
@@ -176,7 +185,8 @@ async def _as_decided(scope: RunScope, call: OpenCall, tool: Tool, approval: App
         return await _ask_or_allow(scope, call, tool, written_arguments(call, tool))
     if arguments is None:
         return not_run(call, "the tool has changed since this call was put up for approval. Call it again")
-    if isinstance(verdict := await _verdict(scope, call, arguments), Deny):  # a hook may still refuse, but no more
+    verdict, _ = await _verdict(scope, call, tool, arguments, may_rewrite=False)
+    if isinstance(verdict, Deny):  # a hook may still refuse, but no more
         return _denied(call, verdict.reason)
     return Admitted(call, tool, arguments, note if call.step is None else "")
 
