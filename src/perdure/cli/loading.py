@@ -17,6 +17,7 @@ from perdure.types.errors import ConfigError, NotFoundError, describe
 
 if TYPE_CHECKING:
     from perdure import Agent
+    from perdure.engine.core.scope import Runnable
 
 _SQLITE = "sqlite:///"
 # A bare word or a connection string is more likely a mistake than a file, and may hold a password.
@@ -58,8 +59,16 @@ def existing_store_url(given: str | None) -> str:
 
 
 def load_agent(spec: str, folder: str | None = None) -> Agent[Any, Any]:
-    """The agent that `module:name` or `path/file.py:name` names. `folder`, or the current one, is searched first."""
     from perdure import Agent
+
+    if not isinstance(found := load_runnable(spec, folder), Agent):
+        raise ConfigError(f"{spec} is a workflow, and this command takes an Agent")
+    return found
+
+
+def load_runnable(spec: str, folder: str | None = None) -> Runnable[Any, Any]:
+    """The agent or workflow that `module:name` or `file.py:name` names. `folder`, or the current one, comes first."""
+    from perdure.engine.core.scope import Runnable
 
     source, _, name = spec.rpartition(":")
     if not source or not name:
@@ -68,9 +77,9 @@ def load_agent(spec: str, folder: str | None = None) -> Agent[Any, Any]:
     found: object = module
     for step in name.split("."):
         found = getattr(found, step, None)
-    if isinstance(found, Agent):
+    if isinstance(found, Runnable):
         return found
-    agents = ", ".join(key for key, value in vars(module).items() if isinstance(value, Agent))
+    agents = ", ".join(key for key, value in vars(module).items() if isinstance(value, Runnable))
     problem = f"{source} has no {name!r}" if found is None else f"{spec} is a {type(found).__name__}, not an Agent"
     raise ConfigError(f"{problem}. " + (f"Its agents are: {agents}" if agents else "It defines no Agent."))
 

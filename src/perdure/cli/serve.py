@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Option
 
 from perdure.cli import streams
-from perdure.cli.loading import load_agent, store_url
+from perdure.cli.loading import load_runnable, store_url
 from perdure.cli.options import Exit, StoreUrl
 
 Agents = Annotated[
-    list[str] | None, Option("--agent", "-a", metavar="MODULE:NAME", help="An Agent to serve. May be repeated.")
+    list[str] | None, Option("--agent", "-a", metavar="MODULE:NAME", help="An agent or workflow. May be repeated.")
 ]
 Host = Annotated[str, Option("--host", metavar="ADDRESS", help="Where to listen.")]
 Port = Annotated[int, Option("--port", "-p", metavar="N", min=0, max=65535, help="0 takes any that is free.")]
@@ -20,7 +20,7 @@ Temporal = Annotated[str | None, Option("--temporal", metavar="HOST:PORT", help=
 def serve(
     agent: Agents = None, store: StoreUrl = None, host: Host = "127.0.0.1", port: Port = 8000, temporal: Temporal = None
 ) -> int:
-    """Serve agents over HTTP, with the inspector.
+    """Serve agents and workflows over HTTP, with the inspector.
 
     With no --agent, the inspector shows the sessions that are in the store. The token is PERDURE_TOKEN, or else a new
     one, which is printed.
@@ -33,7 +33,7 @@ def serve(
 
     given = os.environ.pop("PERDURE_TOKEN", "").strip()  # so that no command which an agent runs inherits it
     token = given or secrets.token_urlsafe(24)
-    agents = [load_agent(spec) for spec in agent or ()]
+    agents = [load_runnable(spec) for spec in agent or ()]
     runtime = Runtime(store_url(store), temporal=temporal)
 
     def announce(url: str, is_loopback: bool) -> None:

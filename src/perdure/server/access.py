@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
-from perdure.agent import Agent
+from perdure.engine.core.scope import Runnable
 from perdure.journal.codec import to_json
 from perdure.journal.entries import SessionStatus
 from perdure.ports.store import SessionInfo, no_such_session
@@ -22,7 +22,7 @@ from perdure.types.messages import Message
 from perdure.types.text import require_name
 
 ACCESS = "perdure.access"  # its key in the ASGI scope
-_FORBIDDEN = {"changes": "change this session", "approves": "decide on this session's calls"}
+_FORBIDDEN = {"changes": "change this session", "approves": "decide, answer or signal in this session"}
 
 
 class Access:
@@ -78,7 +78,7 @@ class Access:
 
     async def create(
         self,
-        agent: Agent[Any, Any],
+        agent: Runnable[Any, Any],
         session_id: str,
         chosen: Mapping[str, Any] | None = None,
         history: Sequence[Message] | None = None,

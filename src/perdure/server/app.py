@@ -16,9 +16,9 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from perdure.agent import Agent
+from perdure.engine.core.scope import Runnable
 from perdure.runtime import Runtime
-from perdure.server import agui, chat, pages, rest, schemas
+from perdure.server import agui, chat, pages, rest, schemas, waits
 from perdure.server.callers import Authenticate, by_token
 from perdure.server.guard import Guard
 from perdure.server.limits import ServerLimits
@@ -35,7 +35,7 @@ class AgentServer:
     """Run it with any ASGI server, or mount it in an application and give that application its `lifespan`.
 
     Args:
-        agents: What is served, each by its name. With none, stored sessions can still be read and decided on.
+        agents: The agents and workflows to serve. With none, stored sessions can still be read and decided on.
         runtime: Holds the sessions. The server closes it when it stops. By default they are kept in memory.
         token: The bearer token. By default, PERDURE_TOKEN.
         authenticate: In place of a token, a function from a request to a `Caller`, a name, or None to refuse it.
@@ -43,7 +43,7 @@ class AgentServer:
 
     def __init__(
         self,
-        *agents: Agent[Any, Any],
+        *agents: Runnable[Any, Any],
         runtime: Runtime | None = None,
         token: str | None = None,
         authenticate: Authenticate | None = None,
@@ -94,6 +94,7 @@ class AgentServer:
         app.state.service = self._service
         app.add_middleware(Guard, self._service, authenticate)
         app.include_router(pages.router)
+        app.include_router(waits.router, prefix="/v1")
         for routes in (rest, chat, agui):
             app.include_router(routes.router, prefix="/v1")
         describe = app.openapi

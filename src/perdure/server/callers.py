@@ -31,7 +31,7 @@ class Caller:
         metadata: Also stored on the sessions that it creates.
         sees: The sessions that it may list, read and follow. To it, no other exists.
         changes: Those of them that it may send to, steer, interrupt, resume, fork and delete.
-        approves: Those of them whose calls it may approve and deny.
+        approves: Those of them whose calls it may decide and whose questions it may answer. A signal needs both.
         sets: The metadata keys that it may choose for a new session, or "all". Trust none of them.
     """
 

@@ -6,7 +6,18 @@ from contextlib import aclosing, suppress
 from msgspec.structs import asdict
 
 from perdure.events import to_json
-from perdure.journal.entries import RunEnded, RunPaused, RunStarted, ToolFinished, run_key
+from perdure.journal.entries import (
+    Ending,
+    Entry,
+    RunEnded,
+    RunStarted,
+    SessionStatus,
+    StepStarted,
+    ToolFinished,
+    WaitEnded,
+    run_key,
+)
+from perdure.journal.records import Record, read_records
 from perdure.journal.report import Report
 from perdure.ports.store import SessionInfo, no_such_session
 from perdure.server import schemas
@@ -14,6 +25,7 @@ from perdure.server.service import Service
 from perdure.server.work import AnySession
 from perdure.types.errors import NotFoundError
 from perdure.types.text import require_name
+from perdure.types.time import to_datetime
 
 
 async def summary_of(service: Service, info: SessionInfo) -> schemas.SessionSummary:
@@ -28,12 +40,12 @@ async def session_of(service: Service, session: AnySession) -> schemas.Session:
         for item in await service.work.queued(session.id)
     ]
     await session.refresh()
-    summary.status = session.status
-    return schemas.Session(**dict(summary), pending=_pending(session), queued=queued)
+    summary.status = _status(session)
+    return schemas.Session(**dict(summary), pending=_pending(session), queued=queued, waits=waits_of(session))
 
 
 async def run_of(service: Service, session: AnySession, run_id: str, wait: float = 0) -> schemas.Run:
-    """The run as it stands once it has ended or paused, or else after `wait` seconds."""
+    """The run as it stands once it has ended or parked, or else after `wait` seconds."""
     head = (await _info(service, session)).entries if wait else 0
     run = await _read_run(service, session, run_id)
     if not wait or run.status not in ("queued", "running"):
@@ -43,7 +55,7 @@ async def run_of(service: Service, session: AnySession, run_id: str, wait: float
             async for event in events:
                 if isinstance(event.data, RunStarted) and event.data.run_id == run_id:
                     run.status = "running"  # all that can be said if the server stops first
-                if isinstance(event.data, RunEnded | RunPaused) and event.data.run_id == run_id:
+                if isinstance(event.data, Ending) and event.data.run_id == run_id:
                     break
     return run if service.is_stopping else await _read_run(service, session, run_id)
 
@@ -55,21 +67,24 @@ async def _read_run(service: Service, session: AnySession, run_id: str) -> schem
     run = schemas.Run(id=run_id, session=session.id, status="queued")
     if (first := found[0]) is None:
         return run
-    report, is_last = Report(), True
+    report, is_last, numbered = Report(), True, list[tuple[int, Entry]]()
     async with aclosing(session.events(first - 1)) as events:
         async for event in events:
             if isinstance(event.data, RunStarted) and event.seq != first:
                 is_last = False
                 break
             report.add(event.data)
+            if report.is_workflow:
+                numbered.append((event.seq or 0, event.data))
             if isinstance(event.data, ToolFinished):
                 run.tools.append(schemas.ToolResult(**to_json(event)["data"]))
             if event.event_type in ("run_started", "run_resumed", "run_paused", "run_ended"):
                 run.status = event.data.status if isinstance(event.data, RunEnded) else "running"
     output = report.output(None)
+    run.steps = [_step(record) for record in read_records(numbered)]
     if run.status == "running":
-        run.pending = _pending(session) if is_last else []
-        run.status = "paused" if run.pending and session.status == "paused" else "running"
+        if is_last and (status := _status(session)) in ("running", "paused", "waiting"):
+            run.status, run.pending, run.waits = status, _pending(session), waits_of(session)
     elif run.status == "failed":
         run.error = output.content.value
     else:
@@ -83,6 +98,30 @@ async def _info(service: Service, session: AnySession) -> SessionInfo:
     if (info := await service.store.info(session.id)) is None:
         raise no_such_session(session.id)
     return info
+
+
+def _status(session: AnySession) -> SessionStatus:
+    """A parked run whose signal, answer or time has come is about to go on, so a client has reason to wait for it."""
+    log, status = session.internal.owner.log, session.status
+    if status == "paused":
+        return status if session.pending or any(wait.kind == "question" for wait in session.waits) else "running"
+    return "running" if status == "waiting" and log.due and log.due.has_come(log.clock.now_ms()) else status
+
+
+def _step(record: Record) -> schemas.Step:
+    opening, ending = record.opening, record.ending
+    step = schemas.Step(id=record.id, kind=opening.kind, name=opening.name, started_at=to_datetime(opening.at))
+    if isinstance(opening, StepStarted):
+        step.arguments = opening.arguments
+    if isinstance(ending, ToolFinished | WaitEnded):
+        step.outcome, step.value, step.ended_at = ending.outcome, ending.value, to_datetime(ending.at)
+    elif ending is not None:  # it read the time
+        step.outcome, step.value, step.ended_at = "ok", step.started_at, step.started_at
+    return step
+
+
+def waits_of(session: AnySession) -> list[schemas.Wait]:
+    return [schemas.Wait(**asdict(wait)) for wait in session.waits]
 
 
 def _pending(session: AnySession) -> list[schemas.PendingCall]:

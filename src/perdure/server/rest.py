@@ -18,7 +18,7 @@ from perdure.server.work import AnySession
 from perdure.types.errors import ConfigError, NotFoundError, SessionError
 
 router = APIRouter(prefix="/sessions", tags=["sessions"])
-Wait = Annotated[float, Query(ge=0, le=600, description="Seconds to wait for the run to end or pause.")]
+Wait = Annotated[float, Query(ge=0, le=600, description="Seconds to wait for the run to end or park.")]
 _LAST_SEQ = 2**53
 
 
@@ -77,7 +77,7 @@ async def fork_session(access: Checked, session: InPath, body: schemas.Fork | No
 async def send(
     access: Checked, session: InPath, body: schemas.Prompt, key: IdempotencyKey = None, wait: Wait = 0
 ) -> schemas.Run:
-    """Queue a prompt. It is stored by the time of the answer. The key, if there is one, is the run's id."""
+    """Queue a prompt, or a workflow's arguments. It is stored by the time of the answer. A key is the run's id."""
     opened = await access.open(session, "changes")
     if wait:
         access.service.require_room_to_wait()

@@ -1,5 +1,6 @@
 """The bodies of the REST routes, from which the OpenAPI description is made."""
 
+from datetime import datetime
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
@@ -15,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from perdure.journal.entries import SessionStatus
+from perdure.journal.entries import SessionStatus, WaitKind
 from perdure.types.input import AgentInput
 
 InPath = Annotated[str, Path(description="Percent-encoded, slashes included."), AfterValidator(lambda v: unquote(v))]
@@ -23,7 +24,7 @@ IdempotencyKey = Annotated[
     str | None,
     Header(alias="Idempotency-Key", max_length=256, description="A repeat with the same key does nothing new."),
 ]
-RunStatus = Literal["queued", "running", "paused", "finished", "interrupted", "failed"]
+RunStatus = Literal["queued", "running", "paused", "waiting", "finished", "interrupted", "failed"]
 
 
 class _Request(BaseModel):
@@ -37,7 +38,7 @@ class NewSession(_Request):
 
 class Prompt(_Request):
     input: str | list[str | dict[str, Any]] | dict[str, Any] = Field(
-        description="Text, a list of content parts such as OpenAI's, or a JSON object."
+        description="Text, a list of content parts such as OpenAI's, or a JSON object, such as a workflow's arguments."
     )
 
     @field_validator("input", mode="wrap")
@@ -58,6 +59,15 @@ class Approval(_Request):
 
 class Denial(_Request):
     reason: str = Field(default="", description="The model is told.")
+
+
+class Answer(_Request):
+    value: Any = Field(description="It must fit the question's schema.")
+
+
+class Signal(_Request):
+    name: str
+    value: Any = None
 
 
 class Fork(_Request):
@@ -92,6 +102,22 @@ class PendingCall(BaseModel):
     agent: str
     reason: str
     is_repeat: bool = Field(description="The same call has started before, with an unknown outcome.")
+    raised_at: datetime
+    expires_at: datetime | None = Field(description="From then on it counts as denied.")
+
+
+class Wait(BaseModel):
+    id: str
+    kind: WaitKind
+    name: str = Field(description="The question's text, or the signal's name.")
+    value_schema: dict[str, Any] | None = Field(alias="schema", description="Of the answer or the signal's value.")
+    workflow: str = Field(description="The one that waits, perhaps a nested one.")
+    raised_at: datetime
+    expires_at: datetime | None = Field(description="When a timer is up, or the others time out.")
+
+
+class WaitList(BaseModel):
+    waits: list[Wait]
 
 
 class Queued(BaseModel):
@@ -102,6 +128,7 @@ class Queued(BaseModel):
 class Session(SessionSummary):
     pending: list[PendingCall]
     queued: list[Queued]
+    waits: list[Wait] = Field(default=[], exclude_if=lambda waits: not waits, description="Left out if there is none.")
 
 
 class ToolResult(BaseModel):
@@ -111,16 +138,41 @@ class ToolResult(BaseModel):
     output: dict[str, Any] = Field(description="The API rendering of the tool's output model.")
 
 
+class Step(BaseModel):
+    id: str
+    kind: Literal["call", "run", "now"] | WaitKind
+    name: str
+    arguments: dict[str, Any] = {}
+    outcome: str | None = Field(default=None, description="Null while it is open.")
+    value: Any = Field(default=None, description="Its result, error, answer or signal.")
+    started_at: datetime
+    ended_at: datetime | None = None
+
+
 class Run(BaseModel):
     id: str
     session: str
     status: RunStatus
-    output: Any = Field(default=None, description="The answer: text, or the JSON of the agent's output type.")
+    output: Any = Field(default=None, description="The answer: text, or the JSON of a typed result.")
     error: str | None = None
     pending: list[PendingCall] = []
+    waits: list[Wait] = []
     tools: list[ToolResult] = []
+    steps: list[Step] = Field(default=[], description="Of a workflow, in the order in which they began.")
     input_tokens: int = 0
     output_tokens: int = 0
+
+
+class Served(BaseModel):
+    name: str
+    aliases: list[str]
+    kind: Literal["agent", "workflow"]
+    description: str = ""
+    parameters: dict[str, Any] | None = Field(default=None, description="The schema of a workflow's arguments.")
+
+
+class ServedList(BaseModel):
+    agents: list[Served]
 
 
 class Cause(BaseModel):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from perdure.agent import Agent
+from perdure.engine.core.scope import Runnable
 from perdure.runtime import Runtime
 from perdure.server.digests import Digests
 from perdure.server.errors import Refusal, over_limit, refusal_for, stopping
@@ -19,10 +19,10 @@ _LAST_WORDS = 1  # seconds that a stream has, once the runtime is closed, to del
 
 
 class Service:
-    def __init__(self, agents: Sequence[Agent[Any, Any]], runtime: Runtime, limits: ServerLimits) -> None:
+    def __init__(self, agents: Sequence[Runnable[Any, Any]], runtime: Runtime, limits: ServerLimits) -> None:
         for agent in agents:
-            if not isinstance(agent, Agent):
-                raise ConfigError(f"A server takes Agent objects, not {type(agent).__name__}")
+            if not isinstance(agent, Runnable):
+                raise ConfigError(f"A server takes Agent objects and workflows, not {type(agent).__name__}")
         self.agents = {agent.name: agent for agent in agents}
         self.runtime, self.limits = runtime, limits
         self.store = runtime.internal.store
@@ -32,7 +32,7 @@ class Service:
         self._waiting = 0
         self._drain: asyncio.Task[None] | None = None
 
-    def agent(self, name: str | None) -> Agent[Any, Any]:
+    def agent(self, name: str | None) -> Runnable[Any, Any]:
         """The agent of this name, which may be left out where there is only one."""
         if name is None and len(self.agents) == 1:
             return next(iter(self.agents.values()))

@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
-from perdure.agent import Agent
-from perdure.engine.core.scope import Caller
+from perdure.engine.core.scope import Caller, Program, Runnable
+from perdure.engine.flows.program import WorkflowProgram
 from perdure.engine.sessions import requests
 from perdure.journal.entries import RunStarted, Steered, run_key
+from perdure.journal.transcript import parse_arguments
 from perdure.ports.store import SessionInfo
 from perdure.run import Run, resume
 from perdure.runtime import Runtime
@@ -24,6 +25,7 @@ from perdure.server.limits import ServerLimits
 from perdure.session import Session
 from perdure.types.errors import SessionError, StoreError, describe
 from perdure.types.input import AgentInput
+from perdure.types.jsonable import with_defaults
 from perdure.types.output import RunError
 from perdure.types.text import require_name
 
@@ -33,7 +35,7 @@ _logger = logging.getLogger("perdure.server")
 
 
 class Work:
-    def __init__(self, agents: Sequence[Agent[Any, Any]], runtime: Runtime, limits: ServerLimits) -> None:
+    def __init__(self, agents: Sequence[Runnable[Any, Any]], runtime: Runtime, limits: ServerLimits) -> None:
         self._programs = programs_by_name(agents, "a server")
         self._agents = {name: agent for agent in agents for name in agent.internal.names}
         self._runtime, self._store, self._limits = runtime, runtime.internal.store, limits
@@ -91,7 +93,7 @@ class Work:
             raise _not_served(session, session.info.agent)
         async with self._queues.setdefault(session.id, asyncio.Lock()):
             if key is not None and (sent := await self._store.find(session.id, run_key(require_name(key, "A key")))):
-                if isinstance(sent[1], RunStarted) and sent[1].message != prompt.to_message():
+                if isinstance(sent[1], RunStarted) and not _is_same(session.internal.bound.program, prompt, sent[1]):
                     raise SessionError(f"The key {key!r} was used for another prompt; give this one a key of its own")
                 return self._attend(session, await session.send(prompt, key=key))
             with self.admitting(session.id):
@@ -153,6 +155,17 @@ class Work:
             runs.remove(run.id)
             if not runs:
                 del self._attended[session.id]
+
+
+def _is_same(program: Program, prompt: AgentInput, sent: RunStarted) -> bool:
+    """A workflow's arguments are stored with their defaults, and one that is made afresh may differ each time."""
+    message = program.prompt(prompt)
+    if message == sent.message or not (sent.is_workflow and isinstance(program, WorkflowProgram)):
+        return message == sent.message
+    given, stored = prompt.value, parse_arguments(sent.message.text)
+    parameters = program.parameters.get("properties", {})
+    fixed = {name: one["default"] for name, one in parameters.items() if "default" in one}
+    return bool(with_defaults(fixed | (parse_arguments(given) if isinstance(given, str) else given), stored) == stored)
 
 
 def _not_served(session: AnySession, name: str) -> Refusal:

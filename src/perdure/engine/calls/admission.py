@@ -27,6 +27,7 @@ from perdure.types.wire import require_json
 
 CRASH = "its process stopped"
 _REPEAT = "The same call has started before, and its outcome is unknown."
+_UNFIT = "It was approved with arguments that do not fit"
 _CHANGED = "The tool or its agent has changed since this call was made."
 
 
@@ -152,7 +153,8 @@ def _request(scope: RunScope, call: OpenCall, tool: Tool, arguments: Arguments, 
         expires_at=None if timeout is None else to_datetime(now + round(timeout * 1000)),
     )
     scope.root.live.checks[pending.id] = lambda changed: validate(tool, changed)
-    return ApprovalRequested(pending, tool.version, again_for=call_id if is_again else None)
+    schema = None if call.step is None else tool.spec.parameters
+    return ApprovalRequested(pending, tool.version, again_for=call_id if is_again else None, schema=schema)
 
 
 def _is_repeat(scope: RunScope, call: OpenCall, arguments: Arguments) -> bool:
@@ -179,7 +181,12 @@ async def _as_decided(scope: RunScope, call: OpenCall, tool: Tool, approval: App
         if decision.arguments is None:
             arguments = _validate_again(tool, call, request.call.arguments)
         else:
-            arguments = validate(tool, decision.arguments)
+            try:
+                arguments = validate(tool, decision.arguments)
+            except ToolError as error:  # a validator that the schema does not show
+                if call.step is None:
+                    raise
+                return _request(scope, call, tool, written_arguments(call, tool), clean(f"{_UNFIT}: {error}"))
             note = f"(Approved with these arguments instead: {msgspec.json.encode(arguments.json).decode()})\n"
     if arguments is None and call.step is not None:  # a workflow cannot be told to call again
         return await _ask_or_allow(scope, call, tool, written_arguments(call, tool))

@@ -93,9 +93,9 @@ class ChildSession:
                 log.stage(replace(wait, via=via, continuation=None))
             for wait in [one for one in waits.values() if one.via == via and one.wait_id not in child.waits]:
                 log.stage(e.WaitEnded(wait.wait_id, "cancelled"))
-        pending = {one.id: one for one in child.pending}
-        for one in [one for one in pending.values() if one.id not in call.nested]:
-            log.stage(e.ApprovalRequested(one, via=via))
+        pending = {one.call.id: one for one in child.undecided if child.active_run}
+        for one in [one for one in pending.values() if one.call.id not in call.nested]:
+            log.stage(e.ApprovalRequested(one.call, via=via, schema=one.request.schema))
         for pending_id in [id for id, one in call.nested.items() if one.decision is None and id not in pending]:
             log.stage(e.ApprovalDecided(pending_id, False, reason="the call is no longer wanted"))
 

@@ -34,7 +34,8 @@ async def decide(owner: SessionOwner, decision: e.ApprovalDecided, program: Prog
         if decision.arguments is not None:
             tool = program.find_tool(call) if program else None
             what = f"Those arguments do not fit {call.name}, so the call is still pending"
-            _check(tool.validate if tool else owner.live.checks.get(call_id), decision.arguments, what)
+            schema = next(one.request.schema for one in owner.log.state.undecided if one.call.id == call_id)
+            _check(tool.validate if tool else _known_check(owner, call_id, schema), decision.arguments, what)
         if await _post_in_time(owner, call, e.decision_key(call_id), decision):
             return
     found = await owner.services.store.find(owner.id, e.decision_key(call_id))
@@ -106,9 +107,12 @@ async def _post_in_time(
 
 
 def _check_value(owner: SessionOwner, wait: e.WaitStarted, value: Any, what: str) -> None:
-    schema = wait.schema
-    by_schema = None if schema is None else lambda value: check_schema(schema, value)
-    _check(owner.live.checks.get(wait.wait_id, by_schema), value, what)
+    _check(_known_check(owner, wait.wait_id, wait.schema), value, what)
+
+
+def _known_check(owner: SessionOwner, id: str, schema: dict[str, Any] | None) -> Callable[[Any], object] | None:
+    """The type's own, if it was asked for in this process, and otherwise one made from its stored schema."""
+    return owner.live.checks.get(id, None if schema is None else lambda value: check_schema(schema, value))
 
 
 def _check(check: Callable[[Any], object] | None, value: Any, what: str) -> None:
