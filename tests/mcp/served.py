@@ -1,13 +1,14 @@
-"""An agent behind `serve_stdio`: `served.py FOLDER [typed | yes]`. Its model is at OPENAI_BASE_URL."""
+"""An agent behind `serve_stdio`: `served.py FOLDER [typed | yes | asking]`. Its model is at OPENAI_BASE_URL."""
 
 import asyncio
 import subprocess
 import sys
+from pathlib import Path
 
 from pydantic import BaseModel
 
-from perdure import Agent, Runtime
-from perdure.mcp import serve_stdio
+from perdure import Agent, Flow, Runtime, workflow
+from perdure.mcp import MCPServer, serve_stdio
 from perdure.workspace import workspace_tools
 
 
@@ -22,8 +23,16 @@ def noisy() -> str:
     return "quiet now"
 
 
+@workflow
+async def survey(flow: Flow) -> str:
+    """Asks for each shape of answer."""
+    return repr([await flow.ask("Sure?", bool), await flow.ask("Count?", Count), await flow.ask("Which?", list[int])])
+
+
 async def main(folder, mode=""):
     tools = [*workspace_tools(folder), noisy]
+    if mode == "asking":
+        tools += [survey, MCPServer(sys.executable, Path(__file__).with_name("asking_peer.py"), folder)]
     agent = Agent("openai-chat:test-model", name="code helper", tools=tools, output=Count if mode == "typed" else str)
     async with Runtime(f"sqlite:///{folder}/sessions.db") as runtime:
         await serve_stdio(agent, runtime, approve=(lambda call: True) if mode == "yes" else None)

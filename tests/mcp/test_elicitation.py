@@ -8,7 +8,7 @@ import pytest
 from perdure import Agent, ConfigError, Flow, Runtime, workflow
 from perdure.mcp import MCPServer
 from perdure.testing import ScriptedModel, call, replay
-from tests.mcp.conftest import listening, tools_of
+from tests.mcp.conftest import listening, reference, tools_of
 from tests.workspace.processes import eventually
 
 ASKING_PEER = str(Path(__file__).with_name("asking_peer.py"))
@@ -197,3 +197,13 @@ async def test_the_question_of_a_stopped_call_does_not_pass_to_a_bystander(till,
         (tmp_path / "later").touch()
         assert "wait_started" not in [event.event_type async for event in run]
         assert not bystander.waits
+
+
+async def test_the_reference_server_asks_unless_it_may_not():
+    name = "trigger-elicitation-request"
+    async with MCPServer(reference("everything")) as server, Runtime() as runtime:
+        session = await runtime.session(payer(server, name))
+        told = (await answer(session, await session.send("Ask"), {"name": "Ann"})).value
+        assert "Name: Ann" in told and "Favorite Integer: 42" in told
+    async with MCPServer(reference("everything"), elicitation=False) as server:
+        assert name not in await tools_of(server)

@@ -190,3 +190,22 @@ async def test_one_agent_calls_another(serve, tmp_path):
     async with MCPServer(sys.executable, SERVED, tmp_path, env=inner.environment) as server:
         assert (await Agent(outer.model(), tools=[server]).run("Ask it")).value == "Heard."
     assert said(outer.requests[-1], "tool") == ["From inside."]
+
+
+@each_protocol
+async def test_questions_are_passed_on_as_forms(serve, connect, mode):
+    model = serve(call("survey"), call("pay", order="A17"), "Done.", call("survey"), "Well again.")
+    forms = {"Sure?": {"answer": True}, "Count?": {"files": 3}, "Which?": {"answer": "[1, 2]"}}
+    forms["Which card for A17?"] = {"last4": "4242"}
+
+    async def answer(context, params):
+        content = forms.pop(params.message, None)
+        assert content is None or set(content) == set(params.requested_schema["required"])
+        return types.ElicitResult(action="accept" if content else "decline", content=content)
+
+    async with connect(model, "asking", mode=mode, elicitation_callback=answer) as client:
+        assert await ask(client, "Ask", session="s") == "Done."
+        surveyed, paid = said(model.requests[-1], "tool")
+        assert (surveyed, "'4242'" in paid) == ("[True, Count(files=3), [1, 2]]", True)
+        assert (await ask(client, "Again", session="s")).endswith("needs an answer to: Sure?\nThe user declined.")
+        assert await ask(client, "Hello", session="s") == "Well again."

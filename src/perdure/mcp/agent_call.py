@@ -12,7 +12,8 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from perdure.engine.sessions import requests
 from perdure.events import ModelStarted, SubagentEvent, ToolStarted
-from perdure.journal.entries import PendingCall
+from perdure.journal.entries import PendingCall, Wait, WaitStarted
+from perdure.mcp.forms import answer_from, form_for
 from perdure.outputs import ErrorOutputModel
 from perdure.run import Run
 from perdure.session import Session
@@ -40,32 +41,38 @@ class AgentCall:
         self._session = session
         self._key = self._run_id = key
         self._steps = count(1)
+        self._unanswered = ""  # why a run was stopped, if for want of an answer
+        self._settled: set[str] = set()  # questions that may be listed for a moment longer
 
     async def run(self, task: str, answers: Mapping[str, object]) -> Result:
         """The answer, or the questions that come first. A client that cancels or goes away stops the run."""
         try:
-            return await self._work(task, answers)
+            return await self._work(task, dict(answers))
         except anyio.get_cancelled_exc_class():
             with anyio.CancelScope(shield=True), suppress(AgentError):
                 await requests.stop(self._session.internal.owner, self._run_id)  # by id: another call's may be running
             raise
 
-    async def _work(self, task: str, answers: Mapping[str, object]) -> Result:
+    async def _work(self, task: str, answers: dict[str, object]) -> Result:
         session = self._session
         while True:
-            if questions := await self._settle_pending(answers):
+            if questions := await self._settle_pending(answers) | await self._settle_questions(answers):
                 return types.InputRequiredResult(input_requests=questions, request_state=self._key)
             self._run_id = self._key
             # The paused run may be an earlier call's, and the task would wait behind it for ever.
             run = await (session.resume() if session.status == "paused" else session.send(task, key=self._key))
             self._run_id = run.id
             output = await self._follow(run)
-            if run.id == self._key and output.status != "paused":
-                return _result(output).model_copy(update={"meta": {"perdure/session": session.id}})
+            if output is not None and run.id == self._key and output.status != "paused":
+                result = failure(self._unanswered) if self._unanswered and output.status == "interrupted" else None
+                return (result or _result(output)).model_copy(update={"meta": {"perdure/session": session.id}})
 
-    async def _follow(self, run: Run[Any]) -> AgentOutput[Any]:
+    async def _follow(self, run: Run[Any]) -> AgentOutput[Any] | None:
+        """None if there is a question, which need not pause the run."""
         try:
             async for event in run:
+                if isinstance(event.data, WaitStarted) and self._open_questions():
+                    return None
                 while isinstance(event.data, SubagentEvent):
                     event = event.data.event
                 if isinstance(event.data, ModelStarted | ToolStarted):
@@ -75,25 +82,59 @@ class AgentCall:
         except RunError as error:
             return error.output
 
-    async def _settle_pending(self, answers: Mapping[str, object]) -> types.InputRequests:
+    async def _settle_pending(self, answers: dict[str, object]) -> types.InputRequests:
         """Decide what can be decided now. Newer clients are sent the rest as questions, and call again with answers."""
         questions: types.InputRequests = {}
         for call in self._session.pending:
-            answer = answers.get(call.id)
-            if answer is None and self._can_ask():
-                message = await self._question(call)
-                if self._request.protocol_version in MODERN_PROTOCOL_VERSIONS:
-                    form = types.ElicitRequestFormParams(message=message, requested_schema=_YES_OR_NO)
-                    questions[call.id] = types.ElicitRequest(params=form)
-                    continue
-                with suppress(MCPError, ValueError):
-                    answer = await self._client.elicit_form(message, _YES_OR_NO, self._request.request_id)
+            answer = answers.get(call.id) or await self._elicit(await self._question(call), _YES_OR_NO)
+            if isinstance(answer, types.ElicitRequest):
+                questions[call.id] = answer
+                continue
             with suppress(SessionError):  # someone else has decided meanwhile, and that stands
                 if isinstance(answer, types.ElicitResult) and answer.action == "accept":
                     await self._session.approve(call.id, by=_BY)
                 else:
                     await self._session.deny(call.id, "" if answer else _NOBODY_TO_ASK, by=_BY)
         return questions
+
+    def _open_questions(self) -> list[Wait]:
+        return [wait for wait in self._session.waits if wait.kind == "question" and wait.id not in self._settled]
+
+    async def _settle_questions(self, answers: dict[str, object]) -> types.InputRequests:
+        questions: types.InputRequests = {}
+        while wait := next((wait for wait in self._open_questions() if wait.id not in questions), None):
+            form = form_for(wait.schema or {})
+            answer = answers.pop(wait.id, None) or await self._elicit(printable(wait.name), form)
+            if isinstance(answer, types.ElicitRequest):
+                questions[wait.id] = answer
+            else:
+                self._settled.add(wait.id)
+                await self._answer(wait, answer)
+        return questions
+
+    async def _answer(self, wait: Wait, answer: object) -> None:
+        """A question that gets no answer, and does not take None for one, ends its run."""
+        form = answer if isinstance(answer, types.ElicitResult) and answer.action == "accept" else None
+        try:
+            value = answer_from(form.content or {}, wait.schema or {}) if form else None
+            await self._session.answer(wait.id, value, by=_BY)
+        except SessionError:  # someone else has answered meanwhile, or it has timed out
+            return
+        except ValueError as error:
+            why = str(error) if form else "The user declined." if answer else "This MCP client has no way to ask."
+            self._unanswered = f"The run was stopped, since it needs an answer to: {wait.name}\n{why}"
+            self._settled |= {one.id for one in self._session.waits}
+            await self._session.interrupt()
+
+    async def _elicit(self, message: str, form: dict[str, Any]) -> types.ElicitResult | types.ElicitRequest | None:
+        """The user's reply, or else the request that a newer client is to be sent. None if it cannot ask."""
+        if not self._can_ask():
+            return None
+        if self._request.protocol_version in MODERN_PROTOCOL_VERSIONS:
+            return types.ElicitRequest(params=types.ElicitRequestFormParams(message=message, requested_schema=form))
+        with suppress(MCPError, ValueError):
+            return await self._client.elicit_form(message, form, self._request.request_id)
+        return None
 
     def _can_ask(self) -> bool:
         offer = (self._client.client_capabilities or types.ClientCapabilities()).elicitation
@@ -113,6 +154,10 @@ class AgentCall:
 def _result(output: AgentOutput[Any]) -> types.CallToolResult:
     if output.status == "interrupted":
         return failure(f"The run was interrupted. {output.to_text()}".strip())
+    if output.status == "waiting":
+        return failure(
+            "The run is waiting for a timer or a signal, so it has no answer yet. Do not send the task again."
+        )
     if output.is_error():
         return failure(output.content.value)
     result = types.CallToolResult(content=[types.TextContent(text=output.to_text())])

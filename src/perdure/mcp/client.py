@@ -61,6 +61,7 @@ class MCPServer:
         repeatable: Which = False,
         approval: Which = False,
         resources: bool = False,
+        elicitation: bool = True,
         timeout: float | None = 600,
         start_timeout: float = 60,
     ) -> None:
@@ -84,7 +85,7 @@ class MCPServer:
         self.start_timeout = start_timeout
         self._auth, self._tenant, self._protocol = auth, tenant, protocol
         self._origin = f"\n\n(From the {name} server.)" if name else ""  # tells apart two servers' tools of one name
-        self._prefix, self._offers_resources = prefix, resources
+        self._prefix, self._offers_resources, self._may_ask = prefix, resources, elicitation
         self._include, self._exclude, self._repeatable, self._approval = include, exclude, repeatable, approval
         self._revision = Revision()
         self._pool = ConnectionPool()
@@ -183,7 +184,9 @@ class MCPServer:
             if self._auth is not None and isinstance(endpoint, Address):
                 auth = tenant_auth(self._auth, endpoint.url, tenant)
             modes = _MODES[self._protocol] if self._protocol else endpoint.modes
-            return Connection(self.name, endpoint, auth, modes, self.start_timeout, self._revision)
+            return Connection(
+                self.name, endpoint, auth, modes, self.start_timeout, self._revision, may_ask=self._may_ask
+            )
 
         return self._pool.use(tenant, start)
 
@@ -205,7 +208,7 @@ class MCPServer:
         tool.name = clean(self._prefix + listed.name)
         tool.description = clean((listed.description or listed.title or "") + self._origin).strip()
         tool.repeatable = _among(listed.name, self._repeatable)  # never the server's hint, which anyone can set
-        tool.timeout = self.timeout
+        tool.timeout, tool.asks_questions = self.timeout, self._may_ask
         return tool
 
     def _require_known(self, names: list[str]) -> None:

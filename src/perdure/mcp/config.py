@@ -127,6 +127,7 @@ class _Entry:
             "repeatable": self._which("repeatable", False),
             "approval": self._which("approval", False),
             "resources": entry.get("resources") is True,
+            "elicitation": entry.get("elicitation") is not False,
             "protocol": entry["protocol"] if entry.get("protocol") in ("modern", "legacy") else None,
         }
         url = next((self._text(entry[key], key).strip() for key in _URL_KEYS if entry.get(key)), None)

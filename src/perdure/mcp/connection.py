@@ -46,9 +46,11 @@ class Connection:
         modes: Sequence[str],
         start_timeout: float,
         revision: Revision,
+        *,
+        may_ask: bool,
     ) -> None:
         self.loop = asyncio.get_running_loop()
-        self.router = QuestionRouter(name)
+        self.router, self._may_ask = QuestionRouter(name), may_ask
         self._name, self._endpoint, self._auth, self._revision = name, endpoint, auth, revision
         self._state = TransportState()
         self._client: Client | None = None
@@ -157,7 +159,7 @@ class Connection:
             self._watched(),
             mode=mode,
             client_info=Implementation(name="perdure", version=own_version()),
-            elicitation_callback=self.router.elicit,
+            elicitation_callback=self.router.elicit if self._may_ask else None,
             message_handler=self._take_notification,
             validate_tool_results=False,  # a result that breaks its own schema is still that of a call that ran
             cache=None,

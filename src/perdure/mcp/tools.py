@@ -32,8 +32,6 @@ Connect = Callable[[AgentContext[Any]], AbstractContextManager[Connection]]
 class RemoteTool(Tool):
     """Each call connects as its own context's tenant, whoever listed the tool."""
 
-    asks_questions = True
-
     def __init__(self, listed: types.Tool, server: str, connect: Connect, *, approval: bool) -> None:
         self._server, self._connect, self._approval = server, connect, approval
         self._remote_name = listed.name
@@ -50,7 +48,7 @@ class RemoteTool(Tool):
         """In the modern protocol a server that needs input ends the request, and is sent another with the answers."""
         from mcp.types import CallToolResult
 
-        person = ctx.internal.questions
+        person = ctx.internal.questions if self.asks_questions else None
         state = person.state if person else None
         answers = {key: to_result(reply) for key, reply in person.replies.items()} if person else {}
         for _ in range(MAX_ROUNDS):
