@@ -159,10 +159,13 @@ class Session(Generic[Output, Deps]):
             )
         return await resume(self.internal.hosts, owner, run_id, caller, retry=True, takes_over=True)
 
-    async def steer(self, input: object) -> None:
-        """Add a message, which the model reads at the next turn boundary: in this run, or else in the next."""
-        steering = e.Steered(AgentInput.of(input).to_message())
-        await requests.post(await self.internal.here(), f"steer:{new_id()}", steering)
+    async def steer(self, input: object, *, key: str | None = None) -> None:
+        """Add a message, which the model reads at the next turn boundary: in this run, or else in the next.
+
+        A key counts once.
+        """
+        steering = e.Steered(AgentInput.of(input).to_message(), key=None if key is None else require_name(key, "A key"))
+        await requests.post(await self.internal.here(), e.steer_key(key or new_id()), steering)
 
     async def interrupt(self) -> None:
         """Abandon the active run, keeping its text and results so far. Queued prompts are still served."""

@@ -48,6 +48,7 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             _tool_finished(state, run, entry)
         case e.RunStarted():
             run.is_workflow, run.has_deps = entry.is_workflow, entry.has_deps
+            run.client = entry.client
             state.error = state.counters.stop_reason = None
             _add(state, entry.message)
         case e.RunResumed():
@@ -82,6 +83,7 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             _has_come(run, entry)
         case e.WaitStarted():
             state.waits[entry.wait_id] = entry
+            run.spent.tool_calls += entry.kind == "tool"
             if entry.via is not None and entry.continuation is not None:
                 _pause(state.calls[entry.via], entry)
         case e.WaitEnded():

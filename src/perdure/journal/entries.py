@@ -33,7 +33,7 @@ Outcome = Literal[
 # Why a run was interrupted, if nobody asked to abandon it. Such a run can be carried on.
 Cause = Literal["fork", "cancellation"]
 SessionStatus = Literal["new", "running", "paused", "waiting", "finished", "interrupted", "failed"]
-WaitKind = Literal["question", "signal", "timer"]
+WaitKind = Literal["question", "signal", "timer", "tool"]  # the last is a call that a front end runs
 
 
 class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
@@ -44,6 +44,20 @@ class _Entry(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="t
         return self.__struct_config__.tag  # type: ignore[return-value]
 
 
+class ClientToolSpec(Struct, frozen=True):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class Client(Struct, frozen=True, omit_defaults=True):
+    """What a front end has sent with a prompt. It holds for that run, wherever the run goes on."""
+
+    tools: tuple[ClientToolSpec, ...] = ()
+    tool_choice: str = "auto"
+    request_id: str = ""  # by which a repeat of the request is told from a wish for another reply
+
+
 class RunStarted(_Entry, frozen=True, tag="run_started"):
     run_id: str
     agent: str  # or workflow
@@ -51,6 +65,7 @@ class RunStarted(_Entry, frozen=True, tag="run_started"):
     is_workflow: bool = False
     has_deps: bool = False  # so it cannot go on without any
     not_before: int | None = None
+    client: Client | None = None
 
 
 class RunResumed(_Entry, frozen=True, tag="run_resumed"):
@@ -88,6 +103,7 @@ class InstructionsChanged(_Entry, frozen=True, tag="instructions_changed"):
 
 class Steered(_Entry, frozen=True, tag="steered"):
     message: Message
+    key: str | None = None  # with one, it counts once
 
 
 class ModelReplied(_Entry, frozen=True, tag="model_replied"):
@@ -238,6 +254,7 @@ class WaitStarted(_Entry, frozen=True, tag="wait_started"):
     via: str | None = None  # this session's call that waits: a nested workflow, or a tool that asks
     again_for: str | None = None  # the wait that this one takes the place of
     continuation: Continuation | None = None  # that call is no longer under way, and starts again when answered
+    arguments: dict[str, Any] | None = None  # of a call that a front end runs
 
     @property
     def wait(self) -> Wait:
@@ -250,6 +267,7 @@ class WaitEnded(_Entry, frozen=True, tag="wait_ended"):
     outcome: Literal["answered", "signalled", "expired", "cancelled"]
     value: Any = None
     by: str = ""  # who answered, or the signal's name
+    is_error: bool = False  # a front end's tool has failed, and `value` says how
 
 
 class Signalled(_Entry, frozen=True, tag="signalled"):
@@ -263,6 +281,7 @@ class Signalled(_Entry, frozen=True, tag="signalled"):
 class ValuesChanged(_Entry, frozen=True, tag="values_changed"):
     values: dict[str, Any] = {}
     removed: tuple[str, ...] = ()
+    from_client: bool = False  # a front end has sent them
 
 
 class Edited(_Entry, frozen=True, tag="edited"):
@@ -277,6 +296,8 @@ class Edited(_Entry, frozen=True, tag="edited"):
     thinking_level: ThinkingLevel | Literal["default"] | None = None
     counters: Counters | None = None
     clears_error: bool = False
+    message_ids: tuple[str, ...] = ()  # what a front end calls each of the `messages` that it has brought
+    rewinds_to: Ref | None = None  # a front end has taken this message back, with all that came after it
 
 
 class Compacted(_Entry, frozen=True, tag="compacted"):
@@ -331,7 +352,9 @@ class Interrupt(_Entry, frozen=True, tag="interrupt"):
 
 
 # What any process may put in a session's inbox. All but an interrupt go into the journal as they are.
-InboxItem = RunStarted | RunResumed | Steered | ApprovalDecided | WaitEnded | Signalled | Edited | Interrupt
+InboxItem = (
+    RunStarted | RunResumed | Steered | ApprovalDecided | WaitEnded | Signalled | Edited | ValuesChanged | Interrupt
+)
 # What ends a stretch of a run.
 Ending = RunEnded | RunPaused | RunWaiting
 
@@ -352,6 +375,10 @@ def signal_key(key: str) -> str:
     return f"signal:{key}"
 
 
+def steer_key(key: str) -> str:
+    return f"steer:{key}"
+
+
 def key_of(entry: Entry | InboxItem) -> str | None:
     """The key of a fact that may happen only once in a session, by which it can also be found."""
     if type(entry) not in _KEYED:
@@ -363,16 +390,18 @@ def key_of(entry: Entry | InboxItem) -> str | None:
             return decision_key(entry.call_id)
         case WaitEnded():
             return wait_key(entry.wait_id)
+        case Steered(key=str(key)):
+            return steer_key(key)
     return signal_key(entry.key) if type(entry) is Signalled else None
 
 
-_KEYED = frozenset({RunStarted, ApprovalDecided, WaitEnded, Signalled})
+_KEYED = frozenset({RunStarted, ApprovalDecided, WaitEnded, Signalled, Steered})
 _AFTER_A_WAIT = frozenset({RunResumed, RunPaused, RunWaiting, ApprovalDecided, WaitEnded, Signalled, Steered, Edited})
 
 
 def may_follow_a_wait(entry: Entry) -> bool:
     """Whether the time before an entry may have been spent waiting or crashed. If not, it was spent working."""
-    return type(entry) in _AFTER_A_WAIT
+    return type(entry) in _AFTER_A_WAIT or (type(entry) is ValuesChanged and entry.from_client)
 
 
 def has_expired(pending: PendingCall | Wait, now: int) -> bool:

@@ -83,6 +83,7 @@ class RunState(Struct):
     status: Literal["running", "paused", "waiting", "finished", "interrupted", "failed"] = "running"
     is_workflow: bool = False
     has_deps: bool = False
+    client: e.Client | None = None
     has_new_agent: bool = False  # it has been taken over since the last reply
     due_since: int = 0  # when it last started, resumed or was given what it had parked for
     has_news: bool = False  # it is parked, and something that it waited for has come
@@ -163,7 +164,7 @@ class Transcript(Facts):
 
     @property
     def needs_person(self) -> bool:
-        return bool(self.undecided) or any(wait.kind == "question" for wait in self.waits.values())
+        return bool(self.undecided) or any(wait.kind in ("question", "tool") for wait in self.waits.values())
 
     @property
     def deadlines(self) -> list[int]:

@@ -56,7 +56,7 @@ class Caller:
 
 
 Authenticate = Callable[[Request], MaybeAwaitable[Caller | str | None]]
-_OPERATOR = Caller("operator", sees="all", changes="all", approves="all", sets="all")
+OPERATOR = Caller("operator", sees="all", changes="all", approves="all", sets="all")
 
 
 def required_metadata(caller: Caller, right: Right) -> dict[str, Any] | None:
@@ -82,6 +82,6 @@ def by_token(token: str) -> Authenticate:
     async def authenticate(request: Request) -> Caller | None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         is_right = hmac.compare_digest(hashlib.sha256(given.strip().encode()).digest(), expected)
-        return _OPERATOR if is_right and scheme.lower() == "bearer" else None
+        return OPERATOR if is_right and scheme.lower() == "bearer" else None
 
     return authenticate

@@ -68,8 +68,7 @@ async def complete_chat(access: Checked, body: ChatRequest, key: IdempotencyKey 
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
         chunks = _chunks(service, run, head, streams_text=agent.internal.parse_answer is None, with_usage=with_usage)
         return sse.EventStream(service, chunks, lambda refusal: sse.frame(refusal.body), headers)
-    with service.waiting():
-        output = await _answer(service, run)
+    output = await _answer(service, run)
     message = {"role": "assistant", "content": output.to_text(), "refusal": None}
     choice = {"index": 0, "message": message, "finish_reason": _finish_reason(output), "logprobs": None}
     reply = {**head, "object": "chat.completion", "choices": [choice], "usage": _usage(output)}

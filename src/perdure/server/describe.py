@@ -50,7 +50,7 @@ async def run_of(service: Service, session: AnySession, run_id: str, wait: float
     run = await _read_run(service, session, run_id)
     if not wait or run.status not in ("queued", "running"):
         return run
-    with service.waiting(), suppress(TimeoutError):
+    with suppress(TimeoutError):
         async with asyncio.timeout(wait), aclosing(session.events(head, follow=True)) as events:
             async for event in events:
                 if isinstance(event.data, RunStarted) and event.data.run_id == run_id:
@@ -104,7 +104,8 @@ def _status(session: AnySession) -> SessionStatus:
     """A parked run whose signal, answer or time has come is about to go on, so a client has reason to wait for it."""
     log, status = session.internal.owner.log, session.status
     if status == "paused":
-        return status if session.pending or any(wait.kind == "question" for wait in session.waits) else "running"
+        is_asking = any(wait.kind in ("question", "tool") for wait in session.waits)
+        return status if session.pending or is_asking else "running"
     return "running" if status == "waiting" and log.due and log.due.has_come(log.clock.now_ms()) else status
 
 

@@ -1,5 +1,6 @@
 """What every request passes before a route sees it: authentication first, and only then its body."""
 
+from contextlib import ExitStack
 from urllib.parse import unquote
 
 from starlette.datastructures import MutableHeaders
@@ -7,8 +8,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from perdure.server.access import ACCESS, Access
-from perdure.server.callers import Authenticate, Caller
+from perdure.server.body import read_body
+from perdure.server.callers import OPERATOR, Authenticate, Caller
 from perdure.server.errors import Refusal, stopping
+from perdure.server.limits import Requester, requester
 from perdure.server.service import Service
 from perdure.tools.threads import call_user
 from perdure.types.errors import ConfigError
@@ -43,10 +46,12 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
+        at_end = ExitStack()
         try:
             if not _is_public(scope):
-                scope[ACCESS] = Access(self._service, await self._caller(Request(scope)))
-                receive = _replaying(await self._body(Request(scope, receive)), receive)
+                scope[ACCESS] = Access(self._service, caller := await self._caller(Request(scope)))
+                requester.set(Requester(None if caller is OPERATOR else caller.name, at_end))
+                receive = _replaying(await read_body(Request(scope, receive), self._service.limits), receive)
                 if self._service.is_stopping:
                     raise stopping()
             await self._app(scope, receive, send_with_headers)
@@ -56,6 +61,8 @@ class Guard:
             if has_started:
                 raise
             await self._service.explain(error).response()(scope, receive, send_with_headers)
+        finally:
+            at_end.close()
 
     async def _caller(self, request: Request) -> Caller:
         try:
@@ -68,25 +75,6 @@ class Guard:
         if not isinstance(caller, Caller):
             raise Refusal(401, "unauthorized", "The token is missing or wrong. Send 'Authorization: Bearer TOKEN'.")
         return caller
-
-    async def _body(self, request: Request) -> bytes:
-        most = self._service.limits.max_body_bytes
-        too_large = Refusal(413, "max_body_bytes", f"The body is over {most} bytes (max_body_bytes). Send less.")
-        if (length := request.headers.get("content-length", "")).isdecimal() and float(length) > most:
-            raise too_large
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > most:
-                raise too_large
-        # A page elsewhere can make a browser post with its cookies, but not with this type unless CORS allows it.
-        is_foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        is_json = request.headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"
-        if request.method == "POST" and (body or is_foreign) and not is_json:
-            raise Refusal(
-                415, "unsupported_media_type", "Send the body as JSON, with 'Content-Type: application/json'."
-            )
-        return bytes(body)
 
 
 def _is_public(scope: Scope) -> bool:

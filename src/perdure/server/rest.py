@@ -103,10 +103,10 @@ async def withdraw(access: Checked, session: InPath, run: InPath) -> None:
 
 
 @router.post("/{session}/steer")
-async def steer(access: Checked, session: InPath, body: schemas.Prompt) -> schemas.Session:
+async def steer(access: Checked, session: InPath, body: schemas.Prompt, key: IdempotencyKey = None) -> schemas.Session:
     """Add a message, which the model reads at the next turn boundary."""
     opened = await access.open(session, "changes")
-    await access.service.work.steer(opened, body.to_input())
+    await access.service.work.steer(opened, body.to_input(), key)
     return await session_of(access.service, opened)
 
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from perdure.engine.core.scope import Runnable
 from perdure.runtime import Runtime
 from perdure.server.digests import Digests
-from perdure.server.errors import Refusal, over_limit, refusal_for, stopping
-from perdure.server.limits import ServerLimits
+from perdure.server.errors import Refusal, refusal_for, stopping
+from perdure.server.limits import ServerLimits, Streams
 from perdure.server.work import Work
 from perdure.types.errors import ConfigError, NotFoundError, SessionError, StoreError
 
@@ -29,7 +28,7 @@ class Service:
         self.work = Work(agents, runtime, limits)
         self.digests = Digests(self.store)
         self.writers: set[asyncio.Task[None]] = set()  # of the open streams
-        self._waiting = 0
+        self._streams = Streams(limits.max_streams)
         self._drain: asyncio.Task[None] | None = None
 
     def agent(self, name: str | None) -> Runnable[Any, Any]:
@@ -44,17 +43,8 @@ class Service:
         raise NotFoundError(f"There is no agent {name[:80]!r}. {choice}.")
 
     def require_room_to_wait(self) -> None:
-        if self._waiting >= self.limits.max_streams:
-            raise over_limit("max_streams", f"{self._waiting} clients are already waiting for events or results")
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Counts a request that stays open."""
-        self._waiting += 1
-        try:
-            yield
-        finally:
-            self._waiting -= 1
+        """Counts this request among `max_streams` until it ends."""
+        self._streams.take()
 
     def explain(self, error: Exception) -> Refusal:
         is_from_closing = self.is_stopping and type(error) in (SessionError, StoreError)

@@ -41,7 +41,7 @@ class EventStream(Response):
         self.init_headers({"x-accel-buffering": "no", **(headers or {})})  # or nginx would hold the events back
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._service.waiting(), suppress(OSError):  # which is how some servers say that the client has gone
+        with suppress(OSError):  # which is how some servers say that the client has gone
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             writer = asyncio.create_task(self._write(send))
             listener = asyncio.create_task(_until_client_leaves(receive))

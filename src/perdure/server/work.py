@@ -14,14 +14,14 @@ from weakref import WeakValueDictionary
 from perdure.engine.core.scope import Caller, Program, Runnable
 from perdure.engine.flows.program import WorkflowProgram
 from perdure.engine.sessions import requests
-from perdure.journal.entries import RunStarted, Steered, run_key
+from perdure.journal.entries import RunStarted, Steered, run_key, steer_key
 from perdure.journal.transcript import parse_arguments
 from perdure.ports.store import SessionInfo
 from perdure.run import Run, resume
 from perdure.runtime import Runtime
 from perdure.scheduling.worker import programs_by_name
 from perdure.server.errors import Refusal, over_limit
-from perdure.server.limits import ServerLimits
+from perdure.server.limits import ServerLimits, requester, require_place
 from perdure.session import Session
 from perdure.types.errors import SessionError, StoreError, describe
 from perdure.types.input import AgentInput
@@ -42,6 +42,7 @@ class Work:
         self._attended: dict[str, tuple[AnySession, set[str]]] = {}  # each with the ids of its runs
         self._tasks: set[asyncio.Task[None]] = set()
         self._admitted: Counter[str] = Counter()  # sessions whose run is still on its way into the store
+        self._senders: dict[str, str | None] = {}  # for each of those, the caller in whose share it counts
         self._queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._worker: asyncio.Task[None] | None = None
 
@@ -78,15 +79,22 @@ class Work:
     @contextmanager
     def admitting(self, session_id: str) -> Iterator[None]:
         """Holds a place among `max_runs`. A paused session takes none, even with prompts waiting in it."""
-        if len(self._attended) + len(self._admitted) >= self._limits.max_runs:
+        if 2 * (len(self._attended) + len(self._admitted)) >= self._limits.max_runs:  # below that, nobody is refused
             working = {id for id, (session, _) in self._attended.items() if session.status not in ("paused", "waiting")}
-            if session_id not in (working := working | self._admitted.keys()) and len(working) >= self._limits.max_runs:
-                raise over_limit("max_runs", f"{len(working)} sessions are already at work")
+            if session_id not in (working := working | self._admitted.keys()):
+                held = Counter(self._senders[id] for id in working)
+                require_place("max_runs", self._limits.max_runs, held, "sessions at work")
         self._admitted[session_id] += 1
+        self._senders[session_id] = requester.get().name
         try:
             yield
         finally:
             self._admitted -= Counter([session_id])
+            self._forget_sender(session_id)
+
+    def _forget_sender(self, session_id: str) -> None:
+        if session_id not in self._admitted and session_id not in self._attended:
+            del self._senders[session_id]
 
     async def send(self, session: AnySession, prompt: AgentInput, key: str | None) -> Run[Any]:
         if session.agent is None:
@@ -100,10 +108,14 @@ class Work:
                 await self._require_room(session, RunStarted)
                 return self._attend(session, await session.send(prompt, key=key))
 
-    async def steer(self, session: AnySession, message: AgentInput) -> None:
+    async def steer(self, session: AnySession, message: AgentInput, key: str | None = None) -> None:
         async with self._queues.setdefault(session.id, asyncio.Lock()):
+            if key is not None and (sent := await self._store.find(session.id, steer_key(require_name(key, "A key")))):
+                if isinstance(sent[1], Steered) and sent[1].message != message.to_message():
+                    raise SessionError(f"The key {key!r} was used for another message; give this one a key of its own")
+                return
             await self._require_room(session, RunStarted, Steered)
-            await session.steer(message)
+            await session.steer(message, key=key)
 
     async def resume(self, session: AnySession, *, retry: bool = False) -> Run[Any]:
         """With the agent that the run names. What was admitted once, such as a paused run, is never refused."""
@@ -138,6 +150,7 @@ class Work:
 
     def _attend(self, session: AnySession, run: Run[Any]) -> Run[Any]:
         _, runs = self._attended.setdefault(session.id, (session, set()))
+        self._senders.setdefault(session.id, requester.get().name)
         if run.id not in runs:
             runs.add(run.id)
             self._tasks.add(task := asyncio.create_task(self._see_through(session, run, runs)))
@@ -155,6 +168,7 @@ class Work:
             runs.remove(run.id)
             if not runs:
                 del self._attended[session.id]
+                self._forget_sender(session.id)
 
 
 def _is_same(program: Program, prompt: AgentInput, sent: RunStarted) -> bool:

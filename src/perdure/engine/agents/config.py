@@ -14,6 +14,7 @@ from typing import Any, Literal
 import msgspec
 
 from perdure.context import AgentContext
+from perdure.engine.agents.client_tools import client_tools
 from perdure.engine.agents.definition import Definition, Settings
 from perdure.engine.core.live import Live
 from perdure.journal.actions import Policy
@@ -167,6 +168,9 @@ class TurnConfig:
         answer = [output] if output and not self.output_schema else []
         chosen = edits.chosen_tools(cache.tools_of(agent), state.overrides)
         self.tools = {tool.name: tool for tool in (*chosen, *answer, *extra)}
+        if state.run and state.run.client:
+            taken = {*_RESERVED, *self.tools, *(tool.name for tool in cache.tools_of(agent))}
+            self.tools |= {tool.name: tool for tool in client_tools(state.run, taken)}
         if (specs := tuple(tool.spec for tool in self.tools.values())) != cache.specs:
             cache.specs = specs
         self.specs = cache.specs

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from perdure.context import AgentContext
 from perdure.engine.agents.answers import OutputType
+from perdure.engine.agents.client_tools import ClientTool, answered_by_client, ask_client
 from perdure.engine.agents.config import TurnConfig, cache_of, edits_of, list_tools
 from perdure.engine.agents.definition import Definition
 from perdure.engine.calls.admission import Admission, admit, invalid, without_tool, written_arguments
@@ -16,7 +17,7 @@ from perdure.engine.calls.results import result_of
 from perdure.engine.core.scope import RunScope
 from perdure.journal.actions import not_run
 from perdure.journal.cuts import PAGING_TOOL, head_and_tail
-from perdure.journal.entries import ToolFinished, message_at
+from perdure.journal.entries import ToolFinished, WaitStarted, message_at
 from perdure.journal.streaks import key_of
 from perdure.journal.transcript import OpenCall
 from perdure.journal.weight import weigh_text
@@ -60,7 +61,9 @@ class AgentStretch:
     def forget_config(self) -> None:
         self._config = None
 
-    async def admit(self, call: OpenCall) -> Admission:
+    async def admit(self, call: OpenCall) -> Admission | WaitStarted:
+        if answered := answered_by_client(call):
+            return answered
         tools = self.config.tools
         if (tool := tools.get(call.part.name)) is None:
             return await without_tool(self.scope, call) if call.started else no_such_tool(call, list(tools))
@@ -71,6 +74,8 @@ class AgentStretch:
                 return result_of(call, await tool.run(self.scope.ctx, written_arguments(call, tool).value))
             except ToolError as error:
                 return invalid(call, error)
+        if isinstance(tool, ClientTool):
+            return await ask_client(self.scope, call, tool)
         return await admit(self.scope, call, tool)
 
     def fit(self, result: ToolFinished) -> ToolFinished:

@@ -6,6 +6,7 @@ import time
 
 from msgspec.structs import replace
 
+from perdure.engine.agents.client_tools import first_tool_choice
 from perdure.engine.agents.config import window_of
 from perdure.engine.agents.retry import reply_from
 from perdure.engine.agents.stretch import AgentStretch, no_such_tool
@@ -84,6 +85,8 @@ async def _request(stretch: AgentStretch) -> ModelRequest:
     request = ModelRequest(
         messages, config.instructions, config.specs, config.thinking_level, config.output_schema, memo=cache.memo
     )
+    if (choice := first_tool_choice(stretch.scope.run, config.tools)) != "auto":
+        request = request.replace(tool_choice=choice)
     if (hook := stretch.agent.hooks.before_model) is None:
         return request
     changed = await call_user(hook, stretch.scope.ctx, request) or request

@@ -15,14 +15,14 @@ from perdure.engine.calls.running import RunningCall, RunningProgram
 from perdure.engine.core.abandon import abandoned_result
 from perdure.engine.core.scope import RunScope
 from perdure.journal.actions import not_run, ready_calls, without_result
-from perdure.journal.entries import ToolFinished, ToolStarted
+from perdure.journal.entries import ToolFinished, ToolStarted, WaitStarted
 from perdure.journal.transcript import OpenCall
 
 
 class CallSource(Protocol):
     """What differs between an agent's calls and a workflow's."""
 
-    async def admit(self, call: OpenCall) -> Admission: ...
+    async def admit(self, call: OpenCall) -> Admission | WaitStarted: ...
 
     def fit(self, result: ToolFinished) -> ToolFinished:
         """Called just before a result is staged, which it may change."""

@@ -30,6 +30,8 @@ def absorb(log: Log, *, calls_are_running: bool = False) -> bool:
                 if prompt_is_first or (state.active_run and state.calls):
                     continue
                 applies = True
+            case e.ValuesChanged() if run and run.status == "running":  # whose tools have values of their own
+                continue
             case e.WaitEnded():
                 if item.wait_id in state.waits:
                     continue

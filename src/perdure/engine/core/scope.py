@@ -94,6 +94,7 @@ class Caller:
     nesting: Nesting | None = None
     step_of: str | None = None  # for `session.call`, the session that makes the call
     waits_for_deps: bool = False  # a failure of the `deps` factory leaves the run to be tried later
+    client: e.Client | None = None
 
     @property
     def own_deps(self) -> Any:

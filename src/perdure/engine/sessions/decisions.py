@@ -54,7 +54,7 @@ async def answer(owner: SessionOwner, given: e.WaitEnded) -> None:
     wait_id = require_name(given.wait_id, "A question's id")
     await _catch_up(owner, "questions are answered")
     if wait := owner.log.state.waits.get(wait_id) if owner.log.state.active_run else None:
-        if wait.kind != "question":
+        if wait.kind not in ("question", "tool"):
             raise ConfigError(f"{wait_id} is a {wait.kind}, and only a question is answered; use signal() for a signal")
         _check_value(owner, wait, given.value, "That answer does not fit the question, which is still open")
         if await _post_in_time(owner, wait.wait, e.wait_key(wait_id), given):

@@ -98,7 +98,9 @@ def prompt_of(owner: SessionOwner, waiter: RunWaiter, message: Message) -> e.Run
     program = waiter.caller.program
     has_deps = waiter.may_run and owner.info.parent is None and owner.callers.has_deps(waiter.caller)
     now = owner.services.clock.now_ms()
-    return e.RunStarted(waiter.run_id, program.name, message, program.kind == "workflow", has_deps, at=now)
+    return e.RunStarted(
+        waiter.run_id, program.name, message, program.kind == "workflow", has_deps, client=waiter.caller.client, at=now
+    )
 
 
 async def send(owner: SessionOwner, waiter: RunWaiter, message: Message, *, retry: bool = False) -> bool:
