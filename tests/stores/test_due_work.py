@@ -7,6 +7,7 @@ import pytest
 
 from perdure.journal import entries as e
 from perdure.journal.due import Due
+from perdure.ports.scheduling import QueueInfo, Ticks
 from perdure.ports.store import DUE_WORK, Claim, Query, Reservation
 from perdure.stores.memory import MemoryStore
 from perdure.types.errors import LeaseLostError
@@ -186,6 +187,26 @@ async def test_offers_are_those_of_live_workers(store):
     await store.offer("one", [])
     await store.offer("never made", [])
     assert await store.offered() == {"b", "d"}
+
+
+async def test_a_queue_counts_its_workers_and_the_due_sessions_that_have_no_owner(store):
+    dues = {"due": Due(1, "a", "1"), "owned": Due(1, "a", "1"), "later": Due(9, "c", "1"), "lost": Due(2, "d", "1")}
+    await store.create([new(name, due=due) for name, due in dues.items()])
+    await store.acquire("owned")
+    await store.offer("one", ["a", "b"])
+    await store.offer("two", ["a"])
+    assert await store.queues(5) == [QueueInfo("a", 1, 2), QueueInfo("b", 0, 1), QueueInfo("d", 1, 0)]
+
+
+async def test_a_schedule_moves_on_once_and_only_together_with_its_session(store):
+    start, fired = Ticks(1), Ticks(2, 2)
+    assert (await store.ticks("nightly"), await store.tick("nightly", None, start)) == (None, True)
+    assert not await store.tick("nightly", None, Ticks(5))
+    moves = await asyncio.gather(*(store.tick("nightly", start, fired, new(name)) for name in "ab"))
+    assert sorted(moves) == [False, True]
+    assert moves == [await store.info(name) is not None for name in "ab"]
+    assert not await store.tick("nightly", fired, Ticks(3, 3), new("ab"[moves.index(True)]))
+    assert await store.ticks("nightly") == fired
 
 
 async def take_all(store):

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from perdure.journal.due import Due
 from perdure.journal.entries import Entry, InboxItem, SessionStatus
 from perdure.ports.operations import Operations
+from perdure.ports.scheduling import QueueInfo, Ticks
 from perdure.types.errors import LeaseLostError, NotFoundError, SessionError, StoreError
 from perdure.types.text import now_ms
 
@@ -169,6 +170,16 @@ class Store(Operations, Protocol):
 
     async def offered(self) -> set[str]:
         """The agents and workflows that some live worker has."""
+        ...
+
+    async def queues(self, now_ms: int) -> list[QueueInfo]:
+        """By name, each agent and workflow that some live worker has, or that a due session with no owner needs."""
+        ...
+
+    async def ticks(self, schedule: str) -> Ticks | None: ...
+
+    async def tick(self, schedule: str, before: Ticks | None, after: Ticks, new: NewSession | None = None) -> bool:
+        """Move a schedule on and add its tick's session. Does neither if it is not at `before`, or the id is taken."""
         ...
 
     async def withdraw(self, session_id: str, key: str) -> bool:

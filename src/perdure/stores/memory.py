@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from perdure.journal.due import Due, due_of, may_wake
 from perdure.journal.entries import Entry, InboxItem, RunEnded, RunStarted, Steered, key_of
 from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
+from perdure.ports.scheduling import QueueInfo, Ticks, queues_of
 from perdure.ports.store import (
     DUE_WORK,
     Change,
@@ -126,7 +127,8 @@ class MemoryStore(Store):
         self._numbers = count(1)
         self._records = Records()
         self._offers: dict[str, tuple[_Hold, Sequence[str]]] = {}
-        self._lock = threading.Lock()
+        self._ticks: dict[str, Ticks] = {}
+        self._lock = threading.RLock()
         self._watchers: Watchers[Change] = Watchers()
 
     def _get(self, session_id: str) -> _Session:
@@ -257,7 +259,28 @@ class MemoryStore(Store):
             del self._offers[token]
 
     async def offered(self) -> set[str]:
-        return {name for hold, programs in list(self._offers.values()) if hold.is_live for name in programs}
+        return set(self._offered())
+
+    def _offered(self) -> list[str]:
+        return [name for hold, programs in list(self._offers.values()) if hold.is_live for name in programs]
+
+    def _unowned_dues(self) -> list[Due]:
+        with self._lock:
+            outermost = [one for one in self._sessions.values() if not one.info.parent]
+        return [one.due for one in outermost if one.due and not (one.lease and one.lease.is_live)]
+
+    async def queues(self, now_ms: int) -> list[QueueInfo]:
+        return queues_of([(due.program, 1) for due in self._unowned_dues() if due.has_come(now_ms)], self._offered())
+
+    async def ticks(self, schedule: str) -> Ticks | None:
+        return self._ticks.get(schedule)
+
+    async def tick(self, schedule: str, before: Ticks | None, after: Ticks, new: NewSession | None = None) -> bool:
+        with self._lock:  # `create` never waits
+            if self._ticks.get(schedule) != before or (new and not await self.create([new])):
+                return False
+            self._ticks[schedule] = after
+            return True
 
     async def acquire(self, session_id: str) -> Lease | None:
         with self._lock:
@@ -331,8 +354,7 @@ class MemoryStore(Store):
     async def backlog(self, now_ms: int) -> Backlog:
         with self._lock:
             outermost = [one for one in self._sessions.values() if not one.info.parent]
-        dues = [one.due for one in outermost if one.due and not (one.lease and one.lease.is_live)]
-        oldest = min((due.at_ms or 0 for due in dues if due.has_come(now_ms)), default=None)
+        oldest = min((due.at_ms or 0 for due in self._unowned_dues() if due.has_come(now_ms)), default=None)
         statuses = Counter(one.info.status for one in outermost)
         unknown = sum(len(run.unknown) for run in await self.runs(RunQuery(unknown=True, limit=2**31)))
         return Backlog(oldest, statuses["paused"], statuses["waiting"], unknown)

@@ -26,7 +26,14 @@ _PROBE_SECONDS = 0.5
 _LEAST_HOLD, _HOLD_PER_SESSION, _MOST_HOLD = 0.01, 0.001, 0.5
 _PAYLOAD = 7_900  # PostgreSQL's limit is 8,000 bytes
 _CHANGES, _LIVE = "_perdure", "_perdure_live"
-_NOTIFY = "SELECT count(pg_notify(channel, payload)) FROM unnest(%b::text[], %b::text[]) AS notice (channel, payload)"
+_NOTIFY = f"""
+SELECT count(pg_notify(channel, payload)) FROM unnest(%b::text[], %b::text[]) AS notice (channel, payload)
+WHERE right(channel, {len(_LIVE)}) != '{_LIVE}'
+    OR (SELECT true FROM perdure.followers WHERE channel = notice.channel LIMIT 1)
+"""
+_FOLLOW = "INSERT INTO perdure.followers VALUES ('{}', pg_backend_pid()) ON CONFLICT DO NOTHING"
+_UNFOLLOW = "DELETE FROM perdure.followers WHERE channel = '{}' AND pid = pg_backend_pid()"
+_FORGET_GONE = "DELETE FROM perdure.followers WHERE pid NOT IN (SELECT pid FROM pg_stat_activity)"
 _VERSIONS = "SELECT id, head, inbox_version FROM perdure.sessions WHERE id = ANY (%b::text[])"
 
 
@@ -114,6 +121,8 @@ class Notifier:
         own_pid, period = db.info.backend_pid, POLL_SECONDS if can_listen else POLL_ONLY_SECONDS
         db.add_notify_handler(lambda notice: self._hear(notice.channel, notice.payload, notice.pid == own_pid))
         self._subscribed = {}
+        if can_listen:
+            await rows(db, _FORGET_GONE)
         self._to_subscribe.update(self._watchers.session_ids(), self._listeners.session_ids())
         next_poll = time.monotonic() + period
         while True:
@@ -180,9 +189,11 @@ class Notifier:
                 if session_id in audience and channel not in self._subscribed:
                     self._subscribed[channel] = session_id
                     commands.append(f'LISTEN "{channel}"')
+                    commands += [_FOLLOW.format(channel)] if kind == _LIVE else []
                 elif session_id not in audience and channel in self._subscribed:
                     del self._subscribed[channel]
                     commands.append(f'UNLISTEN "{channel}"')
+                    commands += [_UNFOLLOW.format(channel)] if kind == _LIVE else []
         if commands:
             await db.execute(";".join(commands).encode(), prepare=False)
         for session_id in session_ids:  # something may have happened before the LISTEN

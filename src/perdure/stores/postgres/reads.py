@@ -140,9 +140,10 @@ async def tail(db: Connection, session_id: str, after: int | None) -> Tail:
     return Tail(items[: len(bodies)], waiting, version, read_due(due), dict(reserved))
 
 
-async def offered(db: Connection) -> set[str]:
+async def offered(db: Connection) -> list[str]:
+    """Each program once for each worker that has it."""
     sql = "SELECT unnest(programs) FROM perdure.offers JOIN perdure.live_owners ON name = owner"
-    return {name for (name,) in await rows(db, sql)}
+    return [name for (name,) in await rows(db, sql)]
 
 
 async def snapshot(db: Connection, session_id: str) -> bytes | None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from perdure.journal.entries import Entry, InboxItem
 from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
+from perdure.ports.scheduling import QueueInfo, Ticks
 from perdure.ports.store import (
     DUE_WORK,
     Change,
@@ -30,7 +31,7 @@ from perdure.ports.store import (
     no_such_session,
 )
 from perdure.stores.holds import Hold, ended_runs, hold_of
-from perdure.stores.postgres import operations, reads, writes
+from perdure.stores.postgres import operations, reads, scheduling, writes
 from perdure.stores.postgres.address import parse
 from perdure.stores.postgres.database import rows
 from perdure.stores.postgres.thread import DatabaseThread, is_being_cancelled
@@ -157,7 +158,19 @@ class PostgresStore(Store):
             await self._end(hold)
 
     async def offered(self) -> set[str]:
-        return await self._run_on_holds(reads.offered)
+        return set(await self._run_on_holds(reads.offered))
+
+    async def queues(self, now_ms: int) -> list[QueueInfo]:
+        return await self._run_on_holds(scheduling.queues, now_ms)
+
+    async def ticks(self, schedule: str) -> Ticks | None:
+        return await self._run(scheduling.ticks, schedule)
+
+    async def tick(self, schedule: str, before: Ticks | None, after: Ticks, new: NewSession | None = None) -> bool:
+        calls = [writes.tick(schedule, before, after), *([writes.create(new)] if new else [])]
+        if (has_moved := await self._run(writes.all_or_none, calls)) and new:
+            self._thread.soon(self._thread.notifier.announce, DUE_WORK, "inbox")
+        return has_moved
 
     async def withdraw(self, session_id: str, key: str) -> bool:
         return bool(await self._write(session_id, writes.withdraw(session_id, key), "inbox") == "done")

@@ -10,6 +10,7 @@ from psycopg import Rollback
 from perdure.journal import codec
 from perdure.journal.due import Due
 from perdure.journal.entries import FORMAT, Entry, InboxItem, RunStarted, key_of
+from perdure.ports.scheduling import Ticks
 from perdure.ports.store import Claim, Claimed, Commit, Lease, NewSession, Reservation, room_for
 from perdure.stores.activity import RunChange, changes_in, changes_since_creation
 from perdure.stores.columns import DUE, INFO, due_columns, item_columns, read_info, skipped_labels, tags_column
@@ -140,6 +141,10 @@ def end(hold: Hold, was_let_go: bool) -> Call:
 
 def postpone(session_id: str, until_ms: int) -> Call:
     return _call("postpone", session_id, until_ms)
+
+
+def tick(schedule: str, before: Ticks | None, after: Ticks) -> Call:
+    return _call("tick", _request(), schedule, before and before.through_ms, after.through_ms, after.fired_ms)
 
 
 async def claim(db: Connection, claim: Claim) -> Claimed:

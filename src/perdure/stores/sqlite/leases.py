@@ -115,8 +115,9 @@ def offer(db: Connection, token: str, programs: Sequence[str], owners: Owners) -
     db.execute("REPLACE INTO offers VALUES (?, ?, ?)", (token, name, json_text(list(programs))))
 
 
-def offered(db: Connection, owners: Owners) -> set[str]:
+def offered(db: Connection, owners: Owners) -> list[str]:
+    """Each program once for each worker that has it."""
     is_live = owners.liveness()
     rows = db.execute("SELECT token, owner, programs FROM offers")
     live = (programs for token, owner, programs in rows if is_live(owner, Hold("offer", token)))
-    return {name for programs in live for name in msgspec.json.decode(programs)}
+    return [name for programs in live for name in msgspec.json.decode(programs)]

@@ -8,6 +8,7 @@ from typing import Any
 
 from perdure.journal.entries import Entry, InboxItem
 from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
+from perdure.ports.scheduling import QueueInfo, Ticks
 from perdure.ports.store import (
     DUE_WORK,
     Change,
@@ -23,7 +24,7 @@ from perdure.ports.store import (
     Tail,
 )
 from perdure.stores.holds import Hold, ended_runs, hold_of
-from perdure.stores.sqlite import leases, operations, queries, writes
+from perdure.stores.sqlite import leases, operations, queries, scheduling, writes
 from perdure.stores.sqlite.thread import Access, DatabaseThread
 from perdure.stores.watchers import Watchers
 from perdure.tools.threads import in_thread
@@ -99,7 +100,18 @@ class SqliteStore(Store):
             await self._end(Hold("offer", token))
 
     async def offered(self) -> set[str]:
-        return await self._submit(Access.READ, leases.offered, self._owners)
+        return set(await self._submit(Access.READ, leases.offered, self._owners))
+
+    async def queues(self, now_ms: int) -> list[QueueInfo]:
+        return await self._submit(Access.READ, scheduling.queues, now_ms, self._owners)
+
+    async def ticks(self, schedule: str) -> Ticks | None:
+        return await self._submit(Access.READ, scheduling.ticks, schedule)
+
+    async def tick(self, schedule: str, before: Ticks | None, after: Ticks, new: NewSession | None = None) -> bool:
+        if (has_moved := await self._submit(Access.SYNC, scheduling.tick, schedule, before, after, new)) and new:
+            self._watchers.notify(DUE_WORK, "inbox")
+        return has_moved
 
     async def acquire(self, session_id: str) -> Lease | None:
         acquiring = self._submit(Access.WRITE, leases.acquire, session_id, self._owners, asyncio.get_running_loop())

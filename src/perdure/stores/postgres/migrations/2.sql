@@ -41,6 +41,9 @@ CREATE TABLE perdure.reservations (
     PRIMARY KEY (session, run_id)
 );
 CREATE TABLE perdure.offers (token text PRIMARY KEY, owner text NOT NULL, programs text[] NOT NULL);
+CREATE TABLE perdure.schedules (name text PRIMARY KEY, through_ms bigint NOT NULL, fired_ms bigint);
+-- Which connection listens for which session's live text. Each writes its rows again when it connects.
+CREATE UNLOGGED TABLE perdure.followers (channel text, pid integer, PRIMARY KEY (channel, pid));
 
 ALTER TABLE perdure.sessions
     ADD root bigint,  -- the outermost session, for the others

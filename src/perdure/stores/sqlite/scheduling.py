@@ -1,0 +1,31 @@
+"""The SQL for schedules and queues. Each function runs inside a transaction on the database's thread."""
+
+from sqlite3 import Connection
+
+from perdure.ports.scheduling import QueueInfo, Ticks, queues_of
+from perdure.ports.store import NewSession
+from perdure.stores.sqlite import leases, writes
+from perdure.stores.sqlite.owners import Owners
+
+_DUE = """
+SELECT due_program, count(*), id, epoch FROM sessions INDEXED BY sessions_by_due
+WHERE parent IS NULL AND due_ms <= ? GROUP BY due_program, epoch
+"""
+
+
+def ticks(db: Connection, schedule: str) -> Ticks | None:
+    row = db.execute("SELECT through_ms, fired_ms FROM schedules WHERE name = ?", (schedule,)).fetchone()
+    return Ticks(*row) if row else None
+
+
+def tick(db: Connection, schedule: str, before: Ticks | None, after: Ticks, new: NewSession | None) -> bool:
+    if ticks(db, schedule) != before or (new and not writes.create(db, [new])):
+        return False
+    db.execute("REPLACE INTO schedules VALUES (?, ?, ?)", (schedule, after.through_ms, after.fired_ms))
+    return True
+
+
+def queues(db: Connection, now_ms: int, owners: Owners) -> list[QueueInfo]:
+    is_live, rows = owners.liveness(), db.execute(_DUE, (now_ms,)).fetchall()
+    due = [(program, count) for program, count, id, epoch in rows if not leases.is_leased(id, epoch, is_live)]
+    return queues_of(due, leases.offered(db, owners))
