@@ -33,7 +33,7 @@ _OVERFLOW = (
 )
 _FILTERED = r"content_filter|content_policy_violation|content management policy|flagged (as|for|by)|invalid_prompt"
 _SAFETY_CODE = (
-    r"policy_violation|(bio|cyber|content|safety|usage)_policy|content_filter|moderation_blocked|invalid_prompt"
+    r"policy_violation|(bio|cyber|content|safety|usage)_policy|content_filter\b|moderation_blocked|invalid_prompt"
 )
 _MISSPOKE = r"tool_use_failed|json_validate_failed|output_parse_failed"  # the model's slip, blamed on the request
 _WINDOW = (
