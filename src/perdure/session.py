@@ -254,7 +254,7 @@ class Session(Generic[Output, Deps]):
         owner, hosts = await self.internal.here(), self.internal.hosts
         await self.refresh()
         entries = await fork_entries(owner.log, turn)
-        info = SessionInfo(id_or_new(id), owner.info.agent, metadata=self.metadata)
+        info = SessionInfo(id_or_new(id), owner.info.agent, metadata=self.metadata, forked_from=self.id)
         forked = await hosts.here().add([new_session(info, entries)])
         if edits := owner.services.edits.get(self.id):
             owner.services.edits[forked.id] = edits.copy()

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from perdure.journal import entries as e
 from perdure.journal.due import Due
-from perdure.ports.operations import DAY_MS, Backlog, Purge, RunQuery, UnknownCall, UsageQuery, UsageRow
+from perdure.ports.operations import DAY_MS, Backlog, Mention, Purge, RunQuery, UnknownCall, UsageQuery, UsageRow
 from perdure.ports.store import Query, Reservation
 from perdure.stores.memory import MemoryStore
 from perdure.types.messages import Message, StopReason, Usage
@@ -194,3 +194,18 @@ async def test_a_filter_may_have_many_keys(store):
     await write(store, "nearly", whole_run("2", 1), metadata=metadata | {"k99": 0})
     assert [info.id for info in await store.sessions(Query(metadata=metadata))] == ["s"]
     assert (await listed(store, metadata=metadata), await tokens(store, metadata=metadata)) == (["1"], {None: 10})
+
+
+async def test_mentions_are_found_in_the_given_families_only(store):
+    await store.create(
+        [
+            new("a", [steer("nothing"), steer("a 100% Refund!")]),
+            new("a/child", [steer("A 100% REFUND!")], parent="a"),
+            new("b", [steer("a 1000 refund!")], forked_from="a"),
+            new("c", [steer("a 100% refund!")]),
+        ]
+    )
+    found = await store.mentions(["a", "b", "gone"], "100% refund!")
+    assert sorted(found) == [Mention("a", "a", 2), Mention("a", "a/child", 1)]
+    assert await store.mentions([], "refund") == await store.mentions(["a"], "1_0") == []
+    assert [info.forked_from for info in await store.sessions(Query())] == [None, "a", None]

@@ -1,6 +1,6 @@
 """What an operator asks of a store: its runs, what they have spent, what is waiting, and the removal of old data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, Protocol
 
@@ -94,6 +94,12 @@ class Backlog(Struct, frozen=True):
     unknown: int  # unsettled outcomes
 
 
+class Mention(Struct, frozen=True, order=True):
+    outermost: str
+    session_id: str
+    seq: int
+
+
 class Operations(Protocol):
     """A store records runs and usage in the commits that it makes anyway. Deleting a session leaves its usage."""
 
@@ -104,5 +110,9 @@ class Operations(Protocol):
         ...
 
     async def purge(self, purge: Purge) -> Purged: ...
+
+    async def mentions(self, session_ids: Sequence[str], text: str) -> list[Mention]:
+        """The entries of these outermost sessions and their descendants whose JSON has the text, in any ASCII case."""
+        ...
 
     async def backlog(self, now_ms: int) -> Backlog: ...

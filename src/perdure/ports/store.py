@@ -30,6 +30,7 @@ class SessionInfo(Struct, frozen=True):
     total_tokens: int = 0
     created_ms: int = field(default_factory=now_ms)
     updated_ms: int = field(default_factory=now_ms)
+    forked_from: str | None = None  # a session's id
 
 
 class NewSession(Struct, frozen=True):

@@ -83,6 +83,7 @@ class SessionSummary(BaseModel):
     title: str = Field(description="The start of its first prompt.")
     metadata: dict[str, Any]
     parent: str | None = Field(description="Of a sub-agent's or a step's session.")
+    forked_from: str | None
     entries: int = Field(description="The `seq` of its last stored event.")
     total_tokens: int
     cost: float | None = Field(description="Dollars, or null if some price is not known.")

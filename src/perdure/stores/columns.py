@@ -10,7 +10,7 @@ from perdure.journal.entries import InboxItem
 from perdure.ports.store import Claim, SessionInfo
 from perdure.stores.labels import labels, tags
 
-INFO = "id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms"
+INFO = "id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms, forked_from"
 DUE = "due_ms, due_program, due_run"
 DueColumns = tuple[int | None, str | None, str | None]
 

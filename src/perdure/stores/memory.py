@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
+from perdure.journal import codec
 from perdure.journal.due import Due, due_of, may_wake
 from perdure.journal.entries import Entry, InboxItem, RunEnded, RunStarted, Steered, key_of
-from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
+from perdure.ports.operations import Backlog, Mention, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.ports.scheduling import QueueInfo, Ticks, queues_of
 from perdure.ports.store import (
     DUE_WORK,
@@ -350,6 +351,20 @@ class MemoryStore(Store):
         for session_id in () if purge.dry_run else session_ids:
             self._watchers.notify(session_id, "inbox")
         return Purged(session_ids, idle[-1].n if idle else purge.after)
+
+    async def mentions(self, session_ids: Sequence[str], text: str) -> list[Mention]:
+        outermost, wanted = {id: id for id in session_ids}, text.encode().lower()
+        with self._lock:
+            for one in self._sessions.values():  # a parent comes before its children
+                if one.info.parent in outermost:
+                    outermost[one.info.id] = outermost[one.info.parent]
+            return [
+                Mention(top, id, seq)
+                for id, top in outermost.items()
+                if id in self._sessions
+                for seq, entry in enumerate(self._sessions[id].entries, 1)
+                if wanted in codec.encode(entry, {}).lower()
+            ]
 
     async def backlog(self, now_ms: int) -> Backlog:
         with self._lock:

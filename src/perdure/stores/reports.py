@@ -4,6 +4,7 @@ Each model request is a row of `requests`. Every few hundred are also added to `
 and once under the empty key. A sum reads whole days from there, and only the rest from `requests`.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ class Dialect(NamedTuple):
     is_unsummed: str  # of a request that is not yet in `usage_days`
     unknown_calls: str  # JSON, for the run `r`
     is_step: str  # of the session `s`
+    like: str  # the operator that ignores case
 
 
 class Statement(NamedTuple):
@@ -146,6 +148,18 @@ def read_sums(rows: Iterable[Sequence[Any]]) -> dict[Any, Sum]:
         if is_part_of_total:
             sums[None] = sums[None].plus(found, -1)
     return sums
+
+
+def mentions(dialect: Dialect, session_ids: Sequence[str], text: str) -> Statement:
+    schema, marks = dialect.schema, ", ".join("?" * len(session_ids)) or "NULL"
+    sql = f"""
+    WITH top AS (SELECT n, id FROM {schema}sessions WHERE id IN ({marks})), family AS (
+        SELECT id AS outermost, id, n FROM top
+        UNION ALL SELECT top.id, s.id, s.n FROM top CROSS JOIN {schema}sessions s WHERE s.root = top.n
+    )
+    SELECT outermost, id, seq FROM family CROSS JOIN {schema}entries
+    WHERE session = family.n AND body {dialect.like} ? ESCAPE '!'"""
+    return Statement(sql, [*session_ids, "%" + re.sub("([%_!])", r"!\1", text) + "%"])
 
 
 def idle_sessions(dialect: Dialect, purge: Purge) -> Statement:

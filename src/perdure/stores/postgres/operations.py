@@ -1,10 +1,11 @@
 """An operator's questions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
+from perdure.ports.operations import Backlog, Mention, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.stores import reports
 from perdure.stores.postgres import writes
 from perdure.stores.postgres.database import Connection, rows, transaction
@@ -54,6 +55,10 @@ async def purge(db: Connection, purge: Purge) -> Purged:
         if batch and not purge.dry_run:
             await writes.one(db, writes.delete(session_ids))
     return Purged(session_ids, batch[-1][0] if batch else purge.after)
+
+
+async def mentions(db: Connection, session_ids: Sequence[str], text: str) -> list[Mention]:
+    return [Mention(*row) for row in await _rows(db, *reports.mentions(DIALECT, session_ids, text))]
 
 
 async def backlog(db: Connection, now_ms: int) -> Backlog:

@@ -21,6 +21,7 @@ DIALECT = Dialect(
         FROM perdure.unknown_calls WHERE session = s.n AND run = r.n
     )""",
     is_step=f"strpos(s.id, '{STEP}') > 0",
+    like="ILIKE",
 )
 _UNFINISHED = """n IN (
     SELECT n FROM perdure.sessions WHERE status = 'running' AND parent IS NULL

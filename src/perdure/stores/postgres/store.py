@@ -11,7 +11,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from perdure.journal.entries import Entry, InboxItem
-from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
+from perdure.ports.operations import Backlog, Mention, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.ports.scheduling import QueueInfo, Ticks
 from perdure.ports.store import (
     DUE_WORK,
@@ -215,6 +215,9 @@ class PostgresStore(Store):
         for session_id in () if purge.dry_run else purged.session_ids:
             self._thread.soon(self._thread.notifier.announce, session_id, "inbox")
         return purged
+
+    async def mentions(self, session_ids: Sequence[str], text: str) -> list[Mention]:
+        return await self._run(operations.mentions, session_ids, text)
 
     async def backlog(self, now_ms: int) -> Backlog:
         return await self._run_on_holds(operations.backlog, now_ms)

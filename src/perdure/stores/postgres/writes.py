@@ -75,7 +75,7 @@ def create(new: NewSession) -> Call:
     return _call(
         "create_session",
         _request(),
-        *(info.id, info.agent, info.status, codec.to_json(info.metadata).decode(), info.parent),
+        *(info.id, info.agent, info.status, codec.to_json(info.metadata).decode(), info.parent, info.forked_from),
         *(min(info.total_tokens, 2**63 - 1), info.created_ms, info.updated_ms, _array(labels(info.metadata))),
         *(tags_column(info), _changes(changes_since_creation(new.entries, info.created_ms)), *due_columns(new.due)),
         *_journal(new.entries, media),

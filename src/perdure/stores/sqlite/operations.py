@@ -1,11 +1,12 @@
 """An operator's questions. Each function runs inside a transaction on the database's thread."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from sqlite3 import Connection
 
 import msgspec
 
-from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
+from perdure.ports.operations import Backlog, Mention, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.stores import reports
 from perdure.stores.labels import labels
 from perdure.stores.sqlite import writes
@@ -58,6 +59,10 @@ def purge(db: Connection, purge: Purge, owners: Owners) -> Purged:
     for _, session_id in () if purge.dry_run else batch:
         writes.delete(db, session_id)
     return Purged([session_id for _, session_id in batch], batch[-1][0] if batch else purge.after)
+
+
+def mentions(db: Connection, session_ids: Sequence[str], text: str) -> list[Mention]:
+    return [Mention(*row) for row in db.execute(*reports.mentions(DIALECT, session_ids, text))]
 
 
 def backlog(db: Connection, now_ms: int, owners: Owners) -> Backlog:

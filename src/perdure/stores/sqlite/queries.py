@@ -22,6 +22,7 @@ DIALECT = Dialect(
         SELECT json_group_array(json_array(call_id, name, seq)) FROM unknown_calls WHERE session = s.n AND run = r.n
     )""",
     is_step=f"instr(s.id, '{STEP}')",
+    like="LIKE",
 )
 _UNFINISHED = """n IN (
     SELECT n FROM sessions WHERE parent IS ? AND status = 'running'

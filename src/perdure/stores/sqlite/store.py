@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.journal.entries import Entry, InboxItem
-from perdure.ports.operations import Backlog, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
+from perdure.ports.operations import Backlog, Mention, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.ports.scheduling import QueueInfo, Ticks
 from perdure.ports.store import (
     DUE_WORK,
@@ -151,6 +151,9 @@ class SqliteStore(Store):
         if not (purge.dry_run or purged.session_ids):
             await in_thread(self._thread.finish_erasing)
         return purged
+
+    async def mentions(self, session_ids: Sequence[str], text: str) -> list[Mention]:
+        return await self._submit(Access.READ, operations.mentions, session_ids, text)
 
     async def backlog(self, now_ms: int) -> Backlog:
         return await self._submit(Access.READ, operations.backlog, now_ms, self._owners)

@@ -86,7 +86,7 @@ def create(db: Connection, sessions: Sequence[NewSession]) -> bool:
         return False
     for new in sessions:
         row = msgspec.structs.asdict(new.info) | {"metadata": json_text(new.info.metadata), "entries": len(new.entries)}
-        sql = f"INSERT INTO sessions ({INFO}, {DUE}, tags, root) VALUES ({'?, ' * 13}{ROOT_OF})"
+        sql = f"INSERT INTO sessions ({INFO}, {DUE}, tags, root) VALUES ({'?, ' * 14}{ROOT_OF})"
         n = db.execute(sql, [*row.values(), *due_columns(new.due), tags_column(new.info), new.info.parent]).lastrowid
         assert n is not None
         _label(db, n, new.info.metadata)

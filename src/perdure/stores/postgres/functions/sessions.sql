@@ -33,7 +33,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION perdure.create_session(
-    _format integer, _request text, _id text, _agent text, _status text, _metadata text, _parent text,
+    _format integer, _request text, _id text, _agent text, _status text, _metadata text, _parent text, _forked_from text,
     _total_tokens bigint, _created_ms bigint, _updated_ms bigint, _labels text[], _tags text, _changes text,
     _due_ms bigint, _due_program text, _due_run text, _run_agent text, _keys text[], _bodies text[], _inbox_keys text[], _inbox_types text[],
     _inbox_bodies text[], _inbox_due_ms bigint[], _inbox_programs text[], _inbox_runs text[], _hashes text[],
@@ -45,11 +45,11 @@ BEGIN
     PERFORM perdure.begin_write(_format);
     INSERT INTO perdure.sessions (
         id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms, due_ms, due_program, due_run,
-        tags, root, run_agent
+        tags, root, run_agent, forked_from
     ) VALUES (
         _id, _agent, _status, _metadata, _parent, coalesce(cardinality(_bodies), 0), _total_tokens, _created_ms,
         _updated_ms, _due_ms, _due_program, _due_run, _tags::jsonb,
-        (SELECT coalesce(root, n) FROM perdure.sessions WHERE id = _parent), _run_agent
+        (SELECT coalesce(root, n) FROM perdure.sessions WHERE id = _parent), _run_agent, _forked_from
     ) ON CONFLICT (id) DO NOTHING RETURNING n INTO _n;
     IF _n IS NULL THEN
         RETURN perdure.was_done(_request);

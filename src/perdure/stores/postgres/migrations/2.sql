@@ -46,6 +46,7 @@ CREATE TABLE perdure.schedules (name text PRIMARY KEY, through_ms bigint NOT NUL
 CREATE UNLOGGED TABLE perdure.followers (channel text, pid integer, PRIMARY KEY (channel, pid));
 
 ALTER TABLE perdure.sessions
+    ADD forked_from text,
     ADD root bigint,  -- the outermost session, for the others
     ADD tags jsonb NOT NULL DEFAULT '{}';  -- the metadata, as usage is recorded under it
 CREATE INDEX sessions_by_root ON perdure.sessions (root) WHERE root IS NOT NULL;

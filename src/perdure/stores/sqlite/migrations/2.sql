@@ -30,6 +30,8 @@ ALTER TABLE sessions ADD COLUMN root INTEGER;
 ALTER TABLE sessions ADD COLUMN tags TEXT NOT NULL DEFAULT '{}';
 CREATE INDEX sessions_by_root ON sessions (root) WHERE root IS NOT NULL;
 
+ALTER TABLE sessions ADD COLUMN forked_from TEXT;
+
 CREATE TABLE runs (
     n INTEGER PRIMARY KEY,
     session INTEGER NOT NULL,
