@@ -7,6 +7,7 @@ from perdure.context import AgentContext
 from perdure.engine.flows.flow import Flow
 from perdure.hooks import Allow, Ask, Deny, Hooks, Rewrite, ToolCall
 from perdure.journal.entries import PendingCall, Wait
+from perdure.ports.operations import RunInfo, UnknownCall, UsageRow
 from perdure.ports.store import SessionInfo
 from perdure.rich_context import RichAgentContext
 from perdure.run import Run
@@ -14,6 +15,7 @@ from perdure.runtime import Runtime
 from perdure.session import Session
 from perdure.tools.base import Tool, Toolset
 from perdure.tools.function import tool
+from perdure.types.budget import Budget
 from perdure.types.conversation import ConversationState, Projection, TokenSource, ToolResult
 from perdure.types.errors import (
     AgentError,
@@ -57,6 +59,7 @@ __all__ = [
     "AgentState",
     "Allow",
     "Ask",
+    "Budget",
     "Compaction",
     "ConfigError",
     "ContextConfig",
@@ -82,6 +85,7 @@ __all__ = [
     "RichAgentContext",
     "Run",
     "RunError",
+    "RunInfo",
     "Runtime",
     "RuntimeState",
     "Session",
@@ -102,7 +106,9 @@ __all__ = [
     "ToolResultPart",
     "ToolUsage",
     "Toolset",
+    "UnknownCall",
     "UnknownOutcomeError",
+    "UsageRow",
     "Wait",
     "Workflow",
     "tool",

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
-from typing import Generic, TypedDict, Unpack
+from typing import Any, Generic, TypedDict, Unpack
 
 from perdure.context import AgentContext
 from perdure.engine.core.scope import Deps, Output, Runnable
@@ -26,6 +26,7 @@ class RunOptions(TypedDict, Generic[Deps], total=False):
     history: ConversationState | Sequence[Message] | None  # what a new session starts from
     runtime: Runtime | None  # stores the run
     session: str | None
+    metadata: dict[str, Any] | None  # of a new session
     key: str | None  # a run with this key that has finished is not made again
 
 
@@ -60,7 +61,12 @@ class RunsInOneCall(Runnable[Output, Deps]):
             runtime = Runtime()
             runtime.internal.services.is_stored = False
         session = await runtime.session(
-            self, session_id, deps=options.get("deps"), approve=options.get("approve"), history=options.get("history")
+            self,
+            session_id,
+            deps=options.get("deps"),
+            approve=options.get("approve"),
+            history=options.get("history"),
+            metadata=options.get("metadata"),
         )
         hosts, owner, caller, run_id = (
             runtime.internal,

@@ -19,25 +19,27 @@ from perdure.engine.sessions import requests
 from perdure.engine.sessions.host import Handle, Host, Hosts, new_session
 from perdure.hooks import Approver
 from perdure.journal.entries import RunStarted, SessionStatus
+from perdure.operations import Moment, RunListing, period, purge, require_page_size, run_query, usage_query
+from perdure.ports.operations import RunInfoStatus, UsageRow
 from perdure.ports.store import Query, SessionInfo, Store
 from perdure.run import Run, resume
 from perdure.scheduling.slices import InProcess
 from perdure.scheduling.worker import Worker, programs_by_name
 from perdure.session import Session
 from perdure.stores import open_store
+from perdure.types.budget import Budget, checked_budgets
 from perdure.types.conversation import ConversationState
 from perdure.types.errors import AgentError, ConfigError, NotFoundError
 from perdure.types.messages import Message
+from perdure.types.metadata import checked_filter, checked_metadata
 from perdure.types.settings import require_kind, require_number
 from perdure.types.text import id_or_new, require_name
 from perdure.types.time import time_ms
-from perdure.types.wire import json_object
 
 if TYPE_CHECKING:
     from perdure.cluster import Temporal
 
 T = TypeVar("T")
-MAX_PAGE = 10_000
 _logger = logging.getLogger("perdure")
 
 
@@ -51,6 +53,7 @@ class Runtime:
             or an awaitable or a context manager that gives them.
         max_runs: How many runs may work at once on one event loop. The rest wait.
         grace: Seconds that `close` gives the steps that are under way.
+        budgets: Caps on what sessions with the same metadata value may spend.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Runtime:
         deps: DepsFactory | None = None,
         max_runs: int | None = None,
         grace: float = 10,
+        budgets: Sequence[Budget] = (),
     ) -> None:
         if deps is not None and not callable(deps):
             raise ConfigError(
@@ -78,7 +82,8 @@ class Runtime:
 
             self._temporal = settings_of(temporal)
             workers = partial(TemporalWorkers, self._temporal, shared(opened))
-        self.internal = Hosts(Services(opened, deps=deps, max_runs=max_runs), workers, grace)
+        services = Services(opened, deps=deps, max_runs=max_runs, budgets=checked_budgets(budgets))
+        self.internal = Hosts(services, workers, grace)
 
     async def session(
         self,
@@ -97,7 +102,7 @@ class Runtime:
         if not (approve is None or callable(approve)):
             raise ConfigError("approve takes a function of the call, such as `lambda call: True`")
         require_kind("context", context, AgentContext)
-        info = SessionInfo(id_or_new(id), agent.name, metadata=json_object(metadata or {}, "metadata"))
+        info = SessionInfo(id_or_new(id), agent.name, metadata=checked_metadata(metadata or {}))
         owner = await self.internal.here().open(info.id, new_session(info, opening_entries(history)))
         if context is not None:
             context = derive(context, json_only=True)
@@ -138,7 +143,7 @@ class Runtime:
             not_before=None if at is None else time_ms("at", at),
             at=host.services.clock.now_ms(),
         )
-        info = SessionInfo(id_or_new(session), program.name, metadata=json_object(metadata or {}, "metadata"))
+        info = SessionInfo(id_or_new(session), program.name, metadata=checked_metadata(metadata or {}))
         await host.enqueue(info, prompt)
         return Run(self.internal, info.id, run_id, Caller(program))
 
@@ -170,14 +175,67 @@ class Runtime:
         """Newest first. Await it for one page of `limit`, which starts `after` an id, or iterate over all of them."""
         if status not in (None, *(statuses := get_args(SessionStatus))):
             raise ConfigError(f"status must be one of {', '.join(statuses)}, not {status!r}")
-        if type(limit) is not int or not 0 < limit <= MAX_PAGE:
-            raise ConfigError(f"limit must be from 1 to {MAX_PAGE}, not {limit!r}; use `async for` to get them all")
+        require_page_size(limit)
         for name, value in (("agent", agent), ("parent", parent), ("after", after)):
             if value is not None:
                 require_name(value, name, 4_000)
-        return Listing(
-            self, Query(status, json_object(metadata or {}, "metadata"), agent, parent, after=after, limit=limit)
+        return Listing(self, Query(status, checked_filter(metadata or None), agent, parent, after=after, limit=limit))
+
+    def runs(
+        self,
+        *,
+        status: RunInfoStatus | None = None,
+        agent: str | None = None,
+        metadata: dict[str, Any] | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        unknown: bool = False,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> RunListing:
+        """By their last change of status, the latest first. Await it for one page, or iterate over all of them.
+
+        Args:
+            since: A time, or how long ago. So is `until`.
+            unknown: Only those with an unknown outcome that nobody has settled.
+            after: The `cursor` of the last run of the page before.
+        """
+        between = period(self.internal.services.clock.now_ms(), since, until)
+        query = run_query(status, agent, metadata, between, unknown, after, limit)
+        return RunListing(lambda page: self.internal.here().store.runs(page), query)
+
+    async def usage(
+        self,
+        *,
+        group_by: str | None = None,
+        metadata: dict[str, Any] | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+    ) -> list[UsageRow]:
+        """What has been spent, by "agent", "model", "day" or a metadata key. With no `group_by`, one row."""
+        host = self.internal.here()
+        return await host.store.usage(
+            usage_query(group_by, metadata, period(host.services.clock.now_ms(), since, until))
         )
+
+    async def purge(
+        self,
+        *,
+        older_than: Moment,
+        metadata: dict[str, Any] | None = None,
+        unfinished: bool = False,
+        dry_run: bool = False,
+    ) -> list[str]:
+        """Delete the sessions that have been idle for so long, with their sub-agents and media. Returns their ids.
+
+        Args:
+            unfinished: Also those that are paused, waiting, queued or crashed.
+        """
+        host = self.internal.here()
+        purged = await purge(host.store, host.services.clock.now_ms(), older_than, metadata, unfinished, dry_run)
+        for session_id in () if dry_run else purged:
+            host.services.edits.pop(session_id, None)
+        return purged
 
     async def resume_unfinished(self, *agents: Runnable[Any, Any]) -> list[Run[Any]]:
         """Carry on every run of these agents that is due now: crashed, approved, signalled or queued.

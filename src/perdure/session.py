@@ -16,6 +16,7 @@ from perdure.engine.agents.config import TurnConfig, cache_of, edits_of
 from perdure.engine.core.scope import Caller, Deps, Output, Runnable
 from perdure.engine.sessions import decisions, reading, requests
 from perdure.engine.sessions.host import Handle, new_session
+from perdure.engine.sessions.settling import settle
 from perdure.journal import entries as e
 from perdure.keyed_calls import call_once, interrupt_calls
 from perdure.ports.store import SessionInfo
@@ -28,6 +29,7 @@ from perdure.types.errors import ConfigError
 from perdure.types.event import AgentEvent
 from perdure.types.input import AgentInput
 from perdure.types.lifecycle import AgentState
+from perdure.types.metadata import checked_metadata
 from perdure.types.output import AgentOutput
 from perdure.types.runtime_state import RuntimeState, Snapshot
 from perdure.types.settings import AgentConfig, require_number
@@ -187,6 +189,13 @@ class Session(Generic[Output, Deps]):
         decision = e.ApprovalDecided(call_id, False, _text(by, "by"), _text(reason, "reason"))
         await decisions.decide(await self.internal.here(), decision, None)
 
+    async def settle(self, call_id: str, *, happened: bool, result: object = None, by: str = "") -> None:
+        """Record whether a call with an unknown outcome took effect, and what it returned or what you found."""
+        if not isinstance(happened, bool):
+            raise ConfigError(f"happened must be True or False, not {happened!r:.60}")
+        owner, value = await self.internal.here(), to_stored(result, "A result")
+        await settle(self.internal.hosts.here(), owner, call_id, happened, value, _text(by, "by"))
+
     async def answer(self, wait_id: str, value: object, *, by: str = "") -> None:
         """Answer one of the questions in `waits`. A value that does not fit the question's type is refused."""
         given = e.WaitEnded(wait_id, "answered", to_stored(value, "An answer"), _text(by, "by"))
@@ -270,7 +279,7 @@ class Session(Generic[Output, Deps]):
         return await export((await self.internal.here()).log.store, self.id)
 
     async def set_metadata(self, metadata: dict[str, Any]) -> None:
-        owner, metadata = await self.internal.here(), json_object(metadata, "metadata")
+        owner, metadata = await self.internal.here(), checked_metadata(metadata)
         await owner.log.store.set_metadata(self.id, metadata)
         owner.info = replace(owner.info, metadata=metadata)
 

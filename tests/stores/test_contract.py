@@ -203,14 +203,6 @@ async def test_metadata_is_not_shared_with_the_caller(store):
     assert await ids(store, metadata={"tags": ["x"]}) == ["b", "a"]
 
 
-async def test_unfinished_sessions_are_those_with_work(store):
-    await store.create([new("running", status="running"), new("paused", status="paused"), new("idle")])
-    await store.create([new("steered", inbox={"k": steer()}), new("queued", inbox={"run:1": prompt("1")})])
-    await store.create([new("child", parent="idle", status="running"), new("done", parent="idle")])
-    assert await ids(store, unfinished=True) == ["queued", "running"]
-    assert await ids(store, unfinished=True, parent="idle") == ["child"]
-
-
 async def test_deleting_takes_descendants_and_leaves_shared_media(store):
     shown = e.Steered(Message("user", (MediaPart("image/png", b"\x89PNG\0" * 1000),)))
     await store.create([new("a", [shown]), new("a/1", parent="a"), new("a/1/2", [shown], parent="a/1"), new("b")])

@@ -204,7 +204,7 @@ async def test_a_manager_s_inbox_is_one_indexed_query(postgres_url, opened):
         Query("paused", {"team": "a"}),
         Query("paused"),
         Query(metadata={"team": "a"}),
-        Query(unfinished=True),
+        Query(due_by=5, programs=["a"]),
     ):
         statement, values = reads.listing(query)
         plan = str(postgres.sql(postgres_url, f"EXPLAIN {statement}", values))

@@ -128,12 +128,12 @@ def test_a_url_that_is_none_gets_examples(url):
 
 @pytest.mark.parametrize(
     "query",
-    [Query("paused", {"team": "a"}), Query("paused"), Query(metadata={"team": "a"}), Query(unfinished=True)],
+    [Query("paused", {"team": "a"}), Query("paused"), Query(metadata={"team": "a"}), Query(due_by=5, programs=["a"])],
 )
 async def test_a_manager_s_inbox_is_one_indexed_query(sqlite_url, opened, query):
     """Counted in SQLite's own instructions: 5,000 sessions that do not match add none."""
     store, costs = opened(sqlite_url), []
-    await store.create([new("wanted", status="running" if query.unfinished else "paused", metadata={"team": "a"})])
+    await store.create([new("wanted", status="paused", due=Due(1, "a", "1"), metadata={"team": "a"})])
     for others in (50, 5000):
         await store.create([new(f"{others}-{n}", status="finished", metadata={"team": "b"}) for n in range(others)])
         with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as db:

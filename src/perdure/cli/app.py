@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from perdure.cli import login, managing, running, serve, streams, worker
+from perdure.cli import login, managing, operating, running, serve, streams, worker
 from perdure.cli.options import Exit
 from perdure.types.errors import ConfigError, describe
 
@@ -24,6 +24,10 @@ app.command()(managing.fork)
 app.command()(managing.export)
 app.command("import")(managing.import_)
 app.command()(managing.delete)
+app.command()(operating.runs)
+app.command()(operating.settle)
+app.command()(operating.usage)
+app.command()(operating.purge)
 app.command()(running.mcp)
 app.command()(login.login)
 app.command()(login.logout)

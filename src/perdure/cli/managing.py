@@ -18,7 +18,7 @@ By = Annotated[str | None, Option(metavar="NAME", help="Who decided, for the jou
 NewId = Annotated[str | None, Option("--id", metavar="ID", help="The new session's id.")]
 
 
-def _with_commands(
+def with_commands(
     store: str | None, work: Callable[[SessionCommands], Awaitable[None]], *, may_create: bool = False
 ) -> None:
     import asyncio
@@ -50,7 +50,7 @@ def sessions(
     from perdure.cli.streams import tell
 
     try:
-        _with_commands(store, lambda commands: commands.list_sessions(status, metadata or (), limit, as_json=as_json))
+        with_commands(store, lambda commands: commands.list_sessions(status, metadata or (), limit, as_json=as_json))
     except NotFoundError as error:  # a store that nothing has written to yet is empty, which is no failure
         tell(str(error))
 
@@ -63,7 +63,7 @@ def show(
     as_json: o.AsJson = False,
 ) -> None:
     """Print a session's conversation, and what it waits for."""
-    _with_commands(store, lambda commands: commands.show(session, after, in_full=full, as_json=as_json))
+    with_commands(store, lambda commands: commands.show(session, after, in_full=full, as_json=as_json))
 
 
 def approve(
@@ -75,7 +75,7 @@ def approve(
     store: o.StoreUrl = None,
 ) -> None:
     """Let a waiting call run once the session is resumed."""
-    _with_commands(store, lambda commands: commands.approve(session, call, every, arguments, by))
+    with_commands(store, lambda commands: commands.approve(session, call, every, arguments, by))
 
 
 def deny(
@@ -87,12 +87,12 @@ def deny(
     store: o.StoreUrl = None,
 ) -> None:
     """Refuse a waiting call."""
-    _with_commands(store, lambda commands: commands.deny(session, call, every, reason, by))
+    with_commands(store, lambda commands: commands.deny(session, call, every, reason, by))
 
 
 def stop(session: o.SessionId, store: o.StoreUrl = None) -> None:
     """Interrupt a session's run, in whichever process it is."""
-    _with_commands(store, lambda commands: commands.stop(session))
+    with_commands(store, lambda commands: commands.stop(session))
 
 
 def fork(
@@ -102,7 +102,7 @@ def fork(
     store: o.StoreUrl = None,
 ) -> None:
     """Copy a session, and print the copy's id."""
-    _with_commands(store, lambda commands: commands.fork(session, turn, new_id))
+    with_commands(store, lambda commands: commands.fork(session, turn, new_id))
 
 
 def export(
@@ -111,7 +111,7 @@ def export(
     store: o.StoreUrl = None,
 ) -> None:
     """Write a session, with its sub-agents and media, as JSON Lines."""
-    _with_commands(store, lambda commands: commands.export(session, output))
+    with_commands(store, lambda commands: commands.export(session, output))
 
 
 def import_(
@@ -123,7 +123,7 @@ def import_(
     from perdure.cli.session_commands import read_export
 
     data = read_export(file)
-    _with_commands(store, lambda commands: commands.import_session(data, new_id), may_create=True)
+    with_commands(store, lambda commands: commands.import_session(data, new_id), may_create=True)
 
 
 def delete(
@@ -131,4 +131,4 @@ def delete(
     store: o.StoreUrl = None,
 ) -> None:
     """Remove sessions for good, with their sub-agents and media."""
-    _with_commands(store, lambda commands: commands.delete(sessions))
+    with_commands(store, lambda commands: commands.delete(sessions))

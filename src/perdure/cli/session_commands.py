@@ -27,7 +27,7 @@ class SessionCommands:
     async def list_sessions(self, status: Any, pairs: Sequence[str], limit: int, *, as_json: bool) -> None:
         found: list[SessionInfo] = []
         has_more = False
-        async for info in self.runtime.sessions(status=status, metadata=dict(map(_pair, pairs))):
+        async for info in self.runtime.sessions(status=status, metadata=dict(map(metadata_pair, pairs))):
             if has_more := 0 < limit == len(found):
                 break
             found.append(info)
@@ -151,14 +151,18 @@ def _listed(calls: Sequence[PendingCall]) -> str:
     return ", ".join(f"{call.name} ({call.id})" for call in calls)
 
 
-def _pair(text: str) -> tuple[str, Any]:
+def metadata_pair(text: str) -> tuple[str, Any]:
     """A value is read as JSON if it can be, so that `ticket=42` is a number and `ticket='"42"'` is text."""
     key, equals, value = text.partition("=")
     if not equals:
         raise ConfigError(f"--metadata takes KEY=VALUE, not {text!r}")
+    return key, json_or_text(value)
+
+
+def json_or_text(text: str) -> Any:
     with suppress(msgspec.DecodeError):
-        return key, msgspec.json.decode(value)
-    return key, value
+        return msgspec.json.decode(text)
+    return text
 
 
 def _json_object(text: str) -> dict[str, Any]:

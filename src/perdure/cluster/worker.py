@@ -1,5 +1,6 @@
 """`Worker`: a worker of a cluster that needs no `Runtime`."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from perdure.engine.core.services import DepsFactory, Services
 from perdure.engine.sessions.host import Host
 from perdure.scheduling import worker
 from perdure.stores import open_store
+from perdure.types.budget import Budget, checked_budgets
 from perdure.types.errors import ConfigError
 
 
@@ -24,6 +26,7 @@ class Worker(worker.Worker):
         max_runs: How many sessions of each agent it works on at once.
         slice_seconds: After so long, a session finishes its step and goes to the back of the queue.
         grace: Seconds that a stop gives the steps that are under way. By default they take as long as they need.
+        budgets: As for a `Runtime`.
     """
 
     def __init__(
@@ -35,14 +38,14 @@ class Worker(worker.Worker):
         max_runs: int = 100,
         slice_seconds: float = 60,
         grace: float | None = None,
+        budgets: Sequence[Budget] = (),
     ) -> None:
         if deps is not None and not callable(deps):
             raise ConfigError("Worker(deps=) takes a function of a session's id and metadata")
         self._store = shared(open_store(store))
         dispatcher = partial(ThroughTemporal, settings_of(temporal))
-        super().__init__(
-            agents, lambda: Host(Services(self._store, deps=deps)), dispatcher, max_runs, slice_seconds, grace
-        )
+        services = partial(Services, self._store, deps=deps, budgets=checked_budgets(budgets))
+        super().__init__(agents, lambda: Host(services()), dispatcher, max_runs, slice_seconds, grace)
 
     async def connect(self) -> None:
         """Reach both servers now, or raise an error that says why not. `run` does this too."""

@@ -59,7 +59,7 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             part = ToolCallPart(entry.call_id, entry.name, msgspec.json.encode(entry.arguments).decode())
             state.calls[entry.call_id] = OpenCall(part, step=entry)
         case e.RunEnded():
-            run.status, state.error = entry.status, entry.error
+            run.status, run.limit, state.error = entry.status, entry.limit, entry.error
             run.can_retry, run.cause = entry.status == "failed" or entry.cause is not None, entry.cause
             state.counters.stop_reason = _ENDINGS.get(entry.status, state.counters.stop_reason)
         case e.Steered() | e.AnswerRejected():
@@ -101,6 +101,12 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             _rewrite(state, entry.messages, through=state.head)
             state.has_cuts |= entry.has_cuts
             run.just_compacted = True
+        case e.AttemptFailed():
+            _spend(state, run, entry.usage)
+        case e.OutcomeSettled():
+            state.unknown.difference_update(entry.cleared)
+            if not run.is_workflow:
+                _add(state, entry.message)
         case e.ContextOverflowed():
             if entry.context_window:
                 state.windows[entry.model] = entry.context_window

@@ -116,6 +116,12 @@ class ModelReplied(_Entry, frozen=True, tag="model_replied"):
     overhead: int = 0  # the estimated size of the instructions and the tools
 
 
+class AttemptFailed(_Entry, frozen=True, tag="attempt_failed"):
+    """Model requests came to nothing, and the provider has counted them all the same."""
+
+    usage: tuple[Usage, ...]
+
+
 class AnswerRejected(_Entry, frozen=True, tag="answer_rejected"):
     """The answer did not validate as the agent's `output`, or there was none. `message` tells the model why."""
 
@@ -194,6 +200,28 @@ class ToolFinished(_Entry, frozen=True, tag="tool_finished"):
         if self.api is not None:
             return from_api(self.value, self.console)
         return ErrorOutputModel(error_type=self.outcome, message=self.text) if self.is_error else wrap(self.value)
+
+
+class OutcomeSettled(_Entry, frozen=True, tag="outcome_settled"):
+    """A person has found out what became of a call whose outcome was unknown. `message` tells the model."""
+
+    call_id: str
+    name: str
+    result_seq: int  # of the result that left it unknown
+    happened: bool
+    message: Message
+    result: Any = None
+    by: str = ""
+    cleared: tuple[str, ...] = ()  # fingerprints of calls that may now be made again without asking
+
+    @property
+    def as_result(self) -> ToolFinished:
+        """For a step, in place of its unknown outcome. One that did not happen never ran, so it may be tried again."""
+        if not self.happened:
+            return ToolFinished(self.call_id, self.name, "It did not take effect.", "rejected", at=self.at)
+        return ToolFinished(
+            self.call_id, self.name, msgspec.json.encode(self.result).decode(), is_json=True, at=self.at
+        )
 
 
 class PendingCall(Struct, frozen=True, omit_defaults=True):
@@ -328,10 +356,12 @@ Entry = (
     | InstructionsChanged
     | Steered
     | ModelReplied
+    | AttemptFailed
     | AnswerRejected
     | StepStarted
     | ToolStarted
     | ToolFinished
+    | OutcomeSettled
     | ApprovalRequested
     | ApprovalDecided
     | WaitStarted
@@ -353,7 +383,16 @@ class Interrupt(_Entry, frozen=True, tag="interrupt"):
 
 # What any process may put in a session's inbox. All but an interrupt go into the journal as they are.
 InboxItem = (
-    RunStarted | RunResumed | Steered | ApprovalDecided | WaitEnded | Signalled | Edited | ValuesChanged | Interrupt
+    RunStarted
+    | RunResumed
+    | Steered
+    | ApprovalDecided
+    | WaitEnded
+    | Signalled
+    | Edited
+    | ValuesChanged
+    | OutcomeSettled
+    | Interrupt
 )
 # What ends a stretch of a run.
 Ending = RunEnded | RunPaused | RunWaiting
@@ -379,6 +418,10 @@ def steer_key(key: str) -> str:
     return f"steer:{key}"
 
 
+def settlement_key(result_seq: int) -> str:
+    return f"settled:{result_seq}"
+
+
 def key_of(entry: Entry | InboxItem) -> str | None:
     """The key of a fact that may happen only once in a session, by which it can also be found."""
     if type(entry) not in _KEYED:
@@ -392,11 +435,15 @@ def key_of(entry: Entry | InboxItem) -> str | None:
             return wait_key(entry.wait_id)
         case Steered(key=str(key)):
             return steer_key(key)
+        case OutcomeSettled():
+            return settlement_key(entry.result_seq)
     return signal_key(entry.key) if type(entry) is Signalled else None
 
 
-_KEYED = frozenset({RunStarted, ApprovalDecided, WaitEnded, Signalled, Steered})
-_AFTER_A_WAIT = frozenset({RunResumed, RunPaused, RunWaiting, ApprovalDecided, WaitEnded, Signalled, Steered, Edited})
+_KEYED = frozenset({RunStarted, ApprovalDecided, WaitEnded, Signalled, Steered, OutcomeSettled})
+_AFTER_A_WAIT = frozenset(
+    {RunResumed, RunPaused, RunWaiting, ApprovalDecided, WaitEnded, Signalled, Steered, Edited, OutcomeSettled}
+)
 
 
 def may_follow_a_wait(entry: Entry) -> bool:
@@ -408,11 +455,16 @@ def has_expired(pending: PendingCall | Wait, now: int) -> bool:
     return pending.expires_at is not None and pending.expires_at <= to_datetime(now)
 
 
+def leaves_unknown(result: ToolFinished) -> bool:
+    """Whether the outcome of the call is unknown, or that of one inside its sub-agent or workflow."""
+    return result.outcome == "unknown" or bool(result.unknown)
+
+
 def usage_of(entry: Entry) -> tuple[Usage, ...]:
     """The model calls that an entry accounts for."""
     if type(entry) is ModelReplied:
         return (entry.usage,)
-    return entry.usage if isinstance(entry, ToolFinished | Compacted) else ()
+    return entry.usage if isinstance(entry, ToolFinished | Compacted | AttemptFailed) else ()
 
 
 def message_at(entry: Entry, index: int) -> Message:

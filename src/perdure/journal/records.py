@@ -51,6 +51,7 @@ def read_records(entries: Iterable[tuple[int, e.Entry]]) -> list[Record]:
     records: list[Record] = []
     by_id: dict[str, Record] = {}
     failed: list[Record] = []
+    settled: dict[int, e.OutcomeSettled] = {}  # by the number of the result
     for seq, entry in entries:
         match entry:
             case e.StepStarted() | e.WaitStarted(via=None):
@@ -70,7 +71,17 @@ def read_records(entries: Iterable[tuple[int, e.Entry]]) -> list[Record]:
             case e.RunEnded():
                 for record in failed:
                     record.was_last = True
+            case e.OutcomeSettled():
+                settled[entry.result_seq] = entry
+        for record in failed if isinstance(entry, e.RunEnded | e.OutcomeSettled) else ():
+            _settle(record, settled.get(record.seq), seq)
     return records
+
+
+def _settle(record: Record, settled: e.OutcomeSettled | None, seq: int) -> None:
+    """A finding takes the place of an unknown outcome only if the function has built nothing on that."""
+    if settled and record.was_last and isinstance(record.ending, e.ToolFinished) and not record.ending.unknown:
+        record.ending, record.seq = settled.as_result, seq
 
 
 class Unclaimed:

@@ -92,6 +92,7 @@ class RunState(Struct):
     is_recovering: bool = False  # it has crashed, and has started no call since
     has_lost_call: bool = False  # a call crashed in each attempt, so a new reply may only ask for that again
     can_retry: bool = False
+    limit: str | None = None  # that it last ended on
     cause: Cause | None = None
     resumed_at: int = 0  # the sequence number of the latest retry
     turns: int = 0

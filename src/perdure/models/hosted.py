@@ -16,11 +16,12 @@ from perdure.models.exchange import Exchange, Server
 from perdure.models.media import is_among, is_text, label
 from perdure.models.options import Options, check_options
 from perdure.models.presets import Service
+from perdure.models.reader import Reader
 from perdure.models.thoughts import ThoughtSplitter, with_thoughts_apart
 from perdure.models.throttle import Throttle
 from perdure.models.tool_choice import check_choice
 from perdure.models.writer import Writer
-from perdure.ports.model import Model, ModelEvent, ModelReply, ModelRequest, model_id
+from perdure.ports.model import Model, ModelEvent, ModelReply, ModelRequest, model_id, on_failed_attempt
 from perdure.types.deltas import ModelRetry
 from perdure.types.errors import ConfigError, ModelError
 from perdure.types.messages import MediaPart, Message, Usage
@@ -92,10 +93,11 @@ class HostedModel(Model):
         while True:
             exchange, splitter = Exchange(self._server), ThoughtSplitter(request)
             reply: ModelReply | None = None
+            readers: list[Reader] = []
             try:
                 body, writer = self._write(request)
                 for _ in range(_MAX_SEQUELS + 1):
-                    reader = writer.reader()
+                    readers.append(reader := writer.reader())
                     async with aclosing(exchange.run(body, reader)) as pieces:
                         async for deltas in pieces:
                             for delta in deltas if splitter.is_in_answer else splitter.sort(deltas):
@@ -112,6 +114,7 @@ class HostedModel(Model):
                 break
             except ModelError as error:
                 failure = exchange.presentable(error)
+                self._report_failed(readers)
 
             attempt, requeues = attempt + 1, requeues + exchange.waits_its_turn
             if exchange.waits_its_turn:
@@ -134,6 +137,11 @@ class HostedModel(Model):
         if self._price and reply.usage:
             reply = replace(reply, usage=replace(reply.usage, cost=charge(self._price, reply.usage)))
         yield with_thoughts_apart(reply, request)
+
+    def _report_failed(self, readers: list[Reader]) -> None:
+        for usage in filter(None, [reader.usage_so_far() for reader in readers]):
+            if report := on_failed_attempt.get():
+                report(replace(usage, cost=charge(self._price, usage)) if self._price else usage)
 
     def _write(self, request: ModelRequest) -> tuple[bytes, Writer[Any]]:
         for part in request.messages[-1].parts:

@@ -92,6 +92,14 @@ class Reader(ABC):
             usage if usage.input_tokens or usage.output_tokens else None,
         )
 
+    def usage_so_far(self) -> Usage | None:
+        """What the provider has counted, if anything, for a reply that may never be whole."""
+        try:
+            usage = self.usage()
+        except _MISSHAPEN:
+            return None
+        return usage if usage.input_tokens or usage.output_tokens else None
+
     def finish(self, stop: StopReason) -> None:
         self.progress += self.stop is None
         if self.stop is not StopReason.LENGTH:  # some servers follow it with a plain stop

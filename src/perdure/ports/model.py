@@ -1,6 +1,7 @@
 """What the engine asks of a model."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, Protocol, TypedDict, Unpack
 
 from msgspec import Struct, field, structs
@@ -9,6 +10,9 @@ from perdure.types.deltas import ModelRetry, ReasoningDelta, TextDelta
 from perdure.types.errors import ConfigError
 from perdure.types.messages import Message, StopReason, Usage
 from perdure.types.settings import ThinkingLevel
+
+# Whom a model tells of the tokens that its provider has counted for an attempt that failed.
+on_failed_attempt: ContextVar[Callable[[Usage], None] | None] = ContextVar("perdure_on_failed_attempt", default=None)
 
 
 class ToolSpec(Struct, frozen=True):

@@ -47,7 +47,6 @@ class Query(Struct, frozen=True):
     metadata: Mapping[str, Any] = field(default_factory=dict)  # each key has exactly this value
     agent: str | None = None
     parent: str | None = None  # None lists those that have none
-    unfinished: bool = False  # only those that are running, or have more than steering in their inbox
     after: str | None = None  # the last id of the page before
     limit: int = 100
     due_by: int | None = None  # only those that are due by this time, whether or not someone is working on them

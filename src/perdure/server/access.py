@@ -31,15 +31,20 @@ class Access:
 
     async def info(self, session_id: str, right: Right = "sees") -> SessionInfo:
         """A session that the caller may not see gets the same answer as one that does not exist."""
-        info = top = await self.service.store.info(require_name(session_id, "A session's id", 4_000))
-        while top is not None and top.parent is not None:  # a sub-agent's journal belongs to whoever its parent does
-            top = await self.service.store.info(top.parent)
+        info = await self.service.store.info(require_name(session_id, "A session's id", 4_000))
+        top = await self.outermost(info)
         if info is None or top is None or not has_right(self.caller, "sees", top.metadata):
             raise no_such_session(session_id)
         if right != "sees":
             self.require(right, top.metadata)
             if info is not top:
                 raise SessionError(f"This session is a part of {top.id!r} and can only be read; use that one")
+        return info
+
+    async def outermost(self, info: SessionInfo | None) -> SessionInfo | None:
+        """A sub-agent's journal belongs to whoever its parent does."""
+        while info is not None and info.parent is not None:
+            info = await self.service.store.info(info.parent)
         return info
 
     def require(self, right: Right, metadata: Mapping[str, Any]) -> None:

@@ -14,8 +14,8 @@ from starlette.requests import Request
 from perdure.hooks import MaybeAwaitable
 from perdure.stores.labels import labels
 from perdure.types.errors import ConfigError
+from perdure.types.metadata import checked_metadata
 from perdure.types.text import require_name
-from perdure.types.wire import json_object
 
 OWNER = "owner"
 Reach = Mapping[str, Any] | Literal["own", "all", "none"]
@@ -45,7 +45,7 @@ class Caller:
 
     def __post_init__(self) -> None:
         require_name(self.name, "A caller's name")
-        json_object(dict(self.metadata), "A caller's metadata")
+        checked_metadata(dict(self.metadata), "A caller's metadata")
         for right in ("sees", "changes", "approves"):
             reach = getattr(self, right)
             # An empty mapping would match every session, which a claim that happens to be missing must never do.

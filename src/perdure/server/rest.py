@@ -2,9 +2,8 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
 from fastapi import APIRouter, Header, Query, Response
 
 from perdure.events import to_json
@@ -13,9 +12,10 @@ from perdure.server import schemas, sse
 from perdure.server.access import Checked
 from perdure.server.describe import run_of, session_of, summary_of
 from perdure.server.errors import Refusal
+from perdure.server.operations import parse_filter
 from perdure.server.schemas import IdempotencyKey, InPath
 from perdure.server.work import AnySession
-from perdure.types.errors import ConfigError, NotFoundError, SessionError
+from perdure.types.errors import NotFoundError, SessionError
 
 router = APIRouter(prefix="/sessions", tags=["sessions"])
 Wait = Annotated[float, Query(ge=0, le=600, description="Seconds to wait for the run to end or park.")]
@@ -43,11 +43,7 @@ async def list_sessions(
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
 ) -> schemas.SessionPage:
     """Newest first."""
-    try:
-        wanted = msgspec.json.decode(metadata, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
-        raise ConfigError('metadata must be a JSON object, such as {"team": "support"}') from None
-    found = await access.page(status, agent, wanted, parent, after, limit + 1)
+    found = await access.page(status, agent, parse_filter(metadata), parent, after, limit + 1)
     page = schemas.SessionPage(sessions=[], next=found[limit - 1].id if len(found) > limit else None)
     for info in found[:limit]:
         with suppress(NotFoundError):  # deleted a moment ago

@@ -59,8 +59,10 @@ def changes_in(entries: Iterable[e.Entry], head: int) -> list[RunChange]:
             case e.RunEnded():
                 change.status, change.changed_ms = entry.status, entry.at
                 change.error, change.limit = entry.error and _storable(entry.error), entry.limit
-            case e.ToolFinished() if entry.outcome == "unknown" or entry.unknown:
+            case e.ToolFinished() if e.leaves_unknown(entry):
                 change.unknown.append(UnknownCall(entry.call_id, _storable(entry.name), seq))
+            case e.OutcomeSettled():
+                change.settled.append(entry.call_id)
         for index, usage in enumerate(e.usage_of(entry)):
             _spend(change, _request(usage, entry.at, (seq, index)), is_own=type(entry) is not e.ToolFinished)
     return changes[1:] if changes[0] == _NO_CHANGE else changes

@@ -110,12 +110,10 @@ class _Session:
 
     def matches(self, query: Query) -> bool:
         info = self.info
-        has_work = info.status == "running" or any(type(item) is not Steered for item in self.inbox.values())
         return (
             info.parent == query.parent
             and query.status in (None, info.status)
             and query.agent in (None, info.agent)
-            and (has_work or not query.unfinished)
             and (query.due_by is None or (self.due is not None and self.due.has_come(query.due_by)))
             and (query.programs is None or (self.due is not None and self.due.program in query.programs))
             and set(labels(query.metadata)) <= set(labels(info.metadata))
@@ -131,6 +129,9 @@ class MemoryStore(Store):
         self._ticks: dict[str, Ticks] = {}
         self._lock = threading.RLock()
         self._watchers: Watchers[Change] = Watchers()
+
+    def __str__(self) -> str:
+        return "memory:"
 
     def _get(self, session_id: str) -> _Session:
         try:

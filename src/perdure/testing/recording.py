@@ -71,6 +71,8 @@ def read_runs(entries: Sequence[e.Entry]) -> list[RecordedRun]:
                 inputs.append(entry)
             case e.Edited():
                 inputs.append(replace(entry, messages=tuple(_message(entries, one) for one in entry.messages)))
+            case e.OutcomeSettled():
+                inputs.append(e.Edited((entry.message,)))
             case e.ModelReplied():
                 run = runs[-1]
                 (run.turns[-1] if run.turns else run).inputs += inputs

@@ -17,7 +17,7 @@ def checked_metadata(value: Any, what: str = "metadata") -> dict[str, Any]:
 
 
 def checked_filter(value: Any) -> dict[str, Any]:
-    return _checked(value or {}, "metadata", MAX_FILTER_KEYS, "Filter by less")
+    return _checked({} if value is None else value, "metadata", MAX_FILTER_KEYS, "Filter by less")
 
 
 def _checked(value: Any, what: str, most_keys: int, remedy: str) -> dict[str, Any]:

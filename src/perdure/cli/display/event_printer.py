@@ -99,6 +99,9 @@ class EventPrinter:
                 self.wait_for("Working")
             case e.ApprovalDecided() if self._in_full or self._was_decided_elsewhere(data):
                 self.note(f"{'Approved' if data.approved else 'Denied'}{data.by and f' by {data.by}'}.")
+            case e.OutcomeSettled():
+                finding = "took effect" if data.happened else "did not take effect"
+                self.note(f"{data.by or 'Someone'} found that {data.name} {finding}.")
             case e.CompactionStarted():
                 self.wait_for("Compacting")
             case e.Compacted():

@@ -4,32 +4,28 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rich.cells import cell_len
-
 from perdure import Session, SessionInfo
 from perdure.cli.display import figures
 from perdure.cli.display.event_printer import EventPrinter
-from perdure.cli.display.paint import one_line, show
+from perdure.cli.display.paint import show
+from perdure.cli.display.tables import STATUS_STYLES, show_table
 from perdure.cli.hints import Hints
 from perdure.cli.streams import out, tell
-from perdure.types.terminal import printable
-
-_STYLES = {"running": "cyan", "paused": "bold yellow", "finished": "green", "interrupted": "yellow", "failed": "red"}
 
 
 def show_sessions(found: Sequence[SessionInfo]) -> None:
-    """Plain columns, one line a session."""
-    rows = [("SESSION", "STATUS", "UPDATED", "TOKENS", "AGENT", "TITLE")]
-    for info in found:
-        facts = (info.id, info.status, figures.ago(info.updated_ms), figures.tokens(info.total_tokens), info.agent)
-        rows.append((*facts, str(info.metadata.get("title", ""))))
-    widths = [max(cell_len(printable(cell)) for cell in column) for column in zip(*rows, strict=True)][:-1]
-    for index, (*cells, title) in enumerate(rows):
-        styles = ["", _STYLES.get(cells[1], ""), "dim", "dim", "", ""] if index else ["bold"] * 6
-        padded = [
-            cell + " " * (width + 2 - cell_len(printable(cell))) for cell, width in zip(cells, widths, strict=True)
+    rows = [
+        [
+            (info.id, ""),
+            (info.status, STATUS_STYLES.get(info.status, "")),
+            (figures.ago(info.updated_ms), "dim"),
+            (figures.tokens(info.total_tokens), "dim"),
+            (info.agent, ""),
+            (str(info.metadata.get("title", "")), ""),
         ]
-        show(one_line(*zip([*padded, title], styles, strict=True)), out)
+        for info in found
+    ]
+    show_table(("SESSION", "STATUS", "UPDATED", "TOKENS", "AGENT", "TITLE"), rows)
 
 
 async def show_session(session: Session[Any, Any], after: int, hints: Hints, *, in_full: bool) -> None:

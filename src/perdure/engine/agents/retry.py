@@ -7,8 +7,10 @@ from contextlib import aclosing
 from itertools import count
 
 from perdure.engine.core.live import Live
+from perdure.engine.core.scope import RunScope
 from perdure.engine.core.tracing import retrying
-from perdure.ports.model import Model, ModelReply, ModelRequest
+from perdure.journal.entries import AttemptFailed
+from perdure.ports.model import Model, ModelReply, ModelRequest, on_failed_attempt
 from perdure.types.deltas import ModelRetry, ReasoningDelta, TextDelta
 from perdure.types.errors import ModelError
 from perdure.types.event import AgentEvent
@@ -16,8 +18,16 @@ from perdure.types.event import AgentEvent
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
 
 
-async def reply_from(model: Model, request: ModelRequest, retries: int, live: Live | None) -> ModelReply:
+async def reply_from(model: Model, request: ModelRequest, scope: RunScope, live: Live | None) -> ModelReply:
     """With `live`, the deltas and the retries are shown there."""
+    on_failed_attempt.set(lambda usage: scope.log.stage(AttemptFailed((scope.budget.priced(usage),))))
+    try:
+        return await _with_retries(model, request, scope.ctx.config.max_retries, live)
+    finally:
+        on_failed_attempt.set(None)
+
+
+async def _with_retries(model: Model, request: ModelRequest, retries: int, live: Live | None) -> ModelReply:
     for attempt in count(1):
         try:
             return await _attempt(model, request, live)

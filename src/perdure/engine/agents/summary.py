@@ -7,7 +7,9 @@ from msgspec.structs import replace
 from perdure.engine.agents.config import window_of
 from perdure.engine.agents.retry import reply_from
 from perdure.engine.agents.stretch import AgentStretch
+from perdure.engine.core.budgets import check_budgets
 from perdure.journal.cuts import head_and_tail
+from perdure.journal.entries import AttemptFailed
 from perdure.journal.weight import weigh_text
 from perdure.ports.model import ModelRequest, model_id
 from perdure.types.errors import ModelError
@@ -30,6 +32,7 @@ async def summarise(
     """A summary of about `tokens` at most. Each model call is added to `usage`."""
     agent = stretch.agent
     model = stretch.definition.resolve_model(agent.compaction.model) if agent.compaction.model else stretch.config.model
+    await check_budgets(stretch.scope, model_id(model))
     window = (agent.compaction.model and window_of(model)) or agent_window
     tokens = min(tokens, round(window * _MOST_OF_WINDOW))
     scale = stretch.state.window.calibration.scale
@@ -43,7 +46,7 @@ async def summarise(
             [Message.user(f"{opening}<record>\n{piece}\n</record>\n\nWrite the summary.")], instructions
         )
         try:
-            asking = reply_from(model, request, stretch.scope.ctx.config.max_retries, None)
+            asking = reply_from(model, request, stretch.scope, None)
             reply = await stretch.scope.tracer.model_call(model, request, asking)
             used = reply.usage or Usage()
             usage.append(stretch.scope.budget.priced(replace(used, model=used.model or model_id(model))))
@@ -52,6 +55,8 @@ async def summarise(
         except ModelError as error:
             setbacks += 1
             if error.kind not in ("overflow", "refusal") or setbacks > _MAX_SETBACKS:
+                if usage:
+                    stretch.log.stage(AttemptFailed(tuple(usage)))
                 advice = "Nothing is lost: resume to try again, or set another Compaction(model=…)."
                 raise ModelError(f"The conversation could not be summarised: {error}. {advice}", error.kind) from error
             if error.kind == "overflow":

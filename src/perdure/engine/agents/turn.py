@@ -10,6 +10,7 @@ from perdure.engine.agents.client_tools import first_tool_choice
 from perdure.engine.agents.config import window_of
 from perdure.engine.agents.retry import reply_from
 from perdure.engine.agents.stretch import AgentStretch, no_such_tool
+from perdure.engine.core.budgets import check_budgets
 from perdure.engine.core.limits import limit_reached
 from perdure.journal.entries import ContextOverflowed, ModelReplied
 from perdure.journal.events import ModelStarted
@@ -27,6 +28,7 @@ _WORST_ESTIMATE = 3  # how many times its estimate a new kind of text may take
 async def call_model(stretch: AgentStretch) -> None:
     _check_limits(stretch)
     config, live, state = stretch.config, stretch.live, stretch.state
+    await check_budgets(stretch.scope, config.model_id)
     request = await _request(stretch)
     projected = state.window.project(config.overhead)
     window = config.window(projected)
@@ -48,7 +50,7 @@ async def call_model(stretch: AgentStretch) -> None:
     live.start_reply()
     live.emit(ModelStarted(config.model_id, projected, window))
     try:
-        asking = reply_from(config.model, request, stretch.scope.ctx.config.max_retries, live)
+        asking = reply_from(config.model, request, stretch.scope, live)
         record(await stretch.scope.tracer.model_call(config.model, request, asking))
     except asyncio.CancelledError:
         if stretch.scope.is_settling and (partial := live.partial_reply()).parts:

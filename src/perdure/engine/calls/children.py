@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from perdure.context import AgentContext
 from perdure.engine.calls.results import exact_result, result_of
 from perdure.engine.core.abandon import abandoned_result, child_id
+from perdure.engine.core.budgets import BUDGET, is_out_of_budget
 from perdure.engine.core.limits import Family
 from perdure.engine.core.log import Log
 from perdure.engine.core.scope import Caller, Nesting, Program, RunScope
@@ -59,8 +60,11 @@ class ChildSession:
         family.log = child.log
         caller = Caller(program, context=ctx.child(call_id), nesting=Nesting(scope, family, self._send))
         await self.pass_down()
-        report = await child.run_as_child(caller, message, retry=step is not None and step.attempt > 1)
+        is_retry = (step is not None and step.attempt > 1) or is_out_of_budget(child.log.state)
+        report = await child.run_as_child(caller, message, retry=is_retry)
         await self._put_signals_back()
+        if is_out_of_budget(child.log.state):  # so is its parent, which keeps the call open for when it is resumed
+            raise LimitError(child.log.state.error or "", BUDGET)
         return None if report.status in ("paused", "waiting") else await self._result(report, child.log)
 
     def _send(self, event: AgentEvent) -> None:

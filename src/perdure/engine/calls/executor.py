@@ -17,6 +17,7 @@ from perdure.engine.core.scope import RunScope
 from perdure.journal.actions import not_run, ready_calls, without_result
 from perdure.journal.entries import ToolFinished, ToolStarted, WaitStarted
 from perdure.journal.transcript import OpenCall
+from perdure.types.errors import StoreError
 
 
 class CallSource(Protocol):
@@ -152,10 +153,10 @@ class Executor:
             running.stage_waits(has_ended=True)
         if (result := running.result(why_none)) is not None:
             self._stage_result(result)
-        elif running.failure is not None:
+        elif isinstance(running.failure, StoreError):
             self._scope.log.is_broken = True
             raise running.failure
-        elif running.child is not None:
+        elif running.child is not None and running.failure is None:
             running.child.lift()
             if running.child.has_work:
                 self.add([call])

@@ -12,13 +12,14 @@ from perdure.context.signal import Signal
 from perdure.engine.calls.admission import CRASH, Admitted
 from perdure.engine.calls.children import ChildSession, ProgramTool
 from perdure.engine.calls.results import error_of, result_of
+from perdure.engine.core.budgets import BUDGET
 from perdure.engine.core.scope import RunScope
 from perdure.engine.core.tracing import log_tool_error
 from perdure.hooks import ToolCall
 from perdure.journal.actions import outcome_unknown, without_result
 from perdure.journal.entries import ToolFinished
 from perdure.tools.threads import call_user
-from perdure.types.errors import SessionError, StoreError
+from perdure.types.errors import LimitError, SessionError, StoreError
 
 _logger = logging.getLogger("perdure")
 
@@ -152,7 +153,8 @@ class RunningProgram(RunningCall):
         try:
             return await self.child.run(tool.internal, self.admitted.arguments.value, self._ctx)
         except Exception as error:
-            if isinstance(error, StoreError):  # not the call's failure: the next owner carries it on
+            is_budget = isinstance(error, LimitError) and error.limit == BUDGET
+            if is_budget or isinstance(error, StoreError):  # not the call's failure: a later stretch carries it on
                 self.failure = error
             elif not (isinstance(error, SessionError) and self._scope.must_yield):
                 return self._error(error)

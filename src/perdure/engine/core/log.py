@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from perdure.engine.core.metrics import count_entry
 from perdure.engine.core.services import Clock
 from perdure.engine.core.tracing import log_entry
 from perdure.journal import snapshot
@@ -228,6 +229,7 @@ class Log:
         for entry in entries:
             self.stored += 1
             log_entry(self.session_id, entry)
+            count_entry(state.run.agent if state.run else "", entry)
             self._publish(self.stored, entry)
         if commit.taken:
             self._inbox_is_known()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.ports.store import Store
+from perdure.types.budget import Budget
 from perdure.types.errors import SessionError
 from perdure.types.text import now_ms
 
@@ -30,6 +31,7 @@ class Services:
     clock: Clock = field(default_factory=Clock)
     deps: DepsFactory | None = None
     max_runs: int | None = None
+    budgets: tuple[Budget, ...] = ()
     is_stored: bool = True  # False for a run that is thrown away when it ends
     replays_every_step: bool = False  # for tests of workflows
     # By session id, the models and tools that edits have given, which cannot be stored. All loops share it.

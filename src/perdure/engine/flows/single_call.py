@@ -17,7 +17,7 @@ from perdure.engine.core.scope import Program, RunScope
 from perdure.engine.flows.steps import ToolStep, error_of_step, validated, value_of
 from perdure.journal.actions import not_run
 from perdure.journal.codec import to_json
-from perdure.journal.entries import RunEnded, StepStarted, ToolFinished
+from perdure.journal.entries import OutcomeSettled, RunEnded, StepStarted, ToolFinished
 from perdure.journal.transcript import OpenCall
 from perdure.tools.base import Tool
 from perdure.types.errors import ConfigError, ToolError
@@ -93,7 +93,8 @@ class SingleCall(Program):
         if self._result is not None and not log.is_broken and self._scope.run is run:
             return self._result
         entries = entries_of(log.store, log.session_id, run.start, log.stored)
-        return next(reversed([entry async for _, entry in entries if type(entry) is ToolFinished]), None)
+        found = [entry async for _, entry in entries if isinstance(entry, ToolFinished | OutcomeSettled)]
+        return next((one.as_result if isinstance(one, OutcomeSettled) else one for one in reversed(found)), None)
 
     def is_final(self, result: ToolFinished) -> bool:
         return result.outcome == "ok" or not (self._tool.repeatable or result.outcome == "rejected")

@@ -9,6 +9,7 @@ from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
+from perdure.engine.core import metrics
 from perdure.engine.core.abandon import CHILD_RUN
 from perdure.engine.core.event_loop import WorkflowLoop
 from perdure.engine.core.log import Log
@@ -51,6 +52,8 @@ class Host:
     def __init__(self, services: Services, workers: Workers | None = None) -> None:
         self.services, self.store = services, services.store
         self.workers = workers or StoreWorkers(services.store)
+        if services.is_stored:
+            metrics.observe(services.store)
         self.pid = os.getpid()
         self.loop = asyncio.get_running_loop()
         self.owners: weakref.WeakValueDictionary[str, SessionOwner] = weakref.WeakValueDictionary()
@@ -206,6 +209,7 @@ class Hosts:
 
     async def close(self) -> None:
         self.is_closed = True
+        metrics.stop_observing(self.store)
         hosts, self._hosts = [host for host in self._hosts.values() if host.is_alive], {}
         try:
             await asyncio.gather(*(host.close_from_anywhere(self.grace) for host in hosts))

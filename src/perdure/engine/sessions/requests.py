@@ -222,9 +222,13 @@ async def attended(owner: SessionOwner, waiter: RunWaiter) -> AsyncIterator[None
 
 
 async def edit(owner: SessionOwner, entry: e.Edited) -> None:
+    await post_for_boundary(owner, f"edit:{new_id()}", entry)
+
+
+async def post_for_boundary(owner: SessionOwner, key: str, item: e.InboxItem) -> bool:
     """During a run this does not wait for the turn boundary, which may be hours off or may wait on the caller."""
     patience = 0 if owner.scope else 1 if owner.log.state.status == "running" else _PATIENCE
-    await post_and_wait(owner, f"edit:{new_id()}", entry, patience)
+    return await post_and_wait(owner, key, item, patience)
 
 
 async def compact(owner: SessionOwner, caller: Caller) -> None:

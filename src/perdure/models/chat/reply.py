@@ -229,8 +229,8 @@ class ChatReader(Reader):
             self._read_delta(choice.message)
         if reason in _FAILED:
             raise ModelError(f"the server gave up on the reply ({reason})", "server")
-        if reason in _FILTERED:
-            raise refusal("".join(self._refusal) or f"a content filter stopped it ({reason})")
+        if reason in _FILTERED:  # raised by `parts`, once the usage that follows has been read
+            self._refusal = self._refusal or [f"a content filter stopped it ({reason})"]
         self.filled_window |= reason in _WINDOW_FULL
         self._promised_calls = reason == "tool_calls"
         self.finish(StopReason.LENGTH if reason in _CUT_SHORT else StopReason.STOP)

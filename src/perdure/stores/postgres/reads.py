@@ -1,7 +1,6 @@
 """The queries. Each takes what it needs in one statement, and so sees one moment."""
 
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 from perdure.journal import codec
@@ -23,13 +22,6 @@ DIALECT = Dialect(
     is_step=f"strpos(s.id, '{STEP}') > 0",
     like="ILIKE",
 )
-_UNFINISHED = """n IN (
-    SELECT n FROM perdure.sessions WHERE status = 'running' AND parent IS NULL
-    UNION SELECT session FROM perdure.inbox WHERE type != 'steered'
-)"""
-_UNFINISHED_CHILD = (
-    "(status = 'running' OR EXISTS (SELECT FROM perdure.inbox WHERE session = s.n AND type != 'steered'))"
-)
 _BODIES = "ARRAY(SELECT body FROM perdure.entries WHERE session = s.n AND {} ORDER BY seq)"
 _INBOX = "ARRAY(SELECT ARRAY[key, body] FROM perdure.inbox WHERE session = s.n ORDER BY n)"
 _RESERVED = (
@@ -41,31 +33,6 @@ coalesce(
     (SELECT body FROM perdure.entries WHERE session = s.n AND key = %s),
     (SELECT body FROM perdure.inbox WHERE session = s.n AND key = %s)
 )"""
-# Prompts behind a run that waits for a person are not work; a decision or an interrupt for that run is.
-_CLAIM_UNATTENDED = f"""
-WITH due AS (
-    INSERT INTO perdure.sweeps SELECT unnest(%b::text[]), now() ORDER BY 1
-    ON CONFLICT (agent) DO UPDATE SET at = now() WHERE sweeps.at < now() - %s::interval / 4 RETURNING agent
-), unattended AS (
-    SELECT n, next.agent FROM perdure.sessions s, LATERAL (
-        SELECT coalesce(
-            CASE WHEN status NOT IN ('running', 'paused') THEN
-                (SELECT due_program FROM perdure.inbox WHERE session = s.n AND type = 'run_started' ORDER BY n LIMIT 1)
-            END,
-            run_agent, s.agent
-        ) AS agent
-    ) next
-    WHERE EXISTS (SELECT FROM due) AND next.agent IN (SELECT agent FROM due)
-        AND {_UNFINISHED} AND parent IS NULL AND quiet_since < now() - %s
-        AND (status != 'paused' OR EXISTS (
-            SELECT FROM perdure.inbox WHERE session = s.n AND type IN ('approval_decided', 'interrupt')
-        ))
-        AND NOT perdure.is_held(epoch)
-    ORDER BY quiet_since LIMIT %s FOR NO KEY UPDATE OF s SKIP LOCKED
-)
-UPDATE perdure.sessions s SET quiet_since = now() FROM unattended WHERE s.n = unattended.n
-RETURNING s.id, unattended.agent
-"""
 
 
 async def _row(db: Connection, session_id: str, columns: str, *values: Any) -> Any:
@@ -104,8 +71,6 @@ def listing(query: Query, before: int | None = None) -> tuple[str, list[Any]]:
     conditions = [*(condition for condition, _ in pairs), labelled.sql.replace("?", "%s")]
     if query.parent is None:
         conditions.append("parent IS NULL")
-    if query.unfinished:
-        conditions.append(_UNFINISHED if query.parent is None else _UNFINISHED_CHILD)
     sql = f"SELECT {INFO} FROM perdure.sessions s WHERE {' AND '.join(conditions)} ORDER BY n DESC LIMIT %s"
     return sql, [*(value for _, value in pairs), *labelled.values, query.limit]
 
@@ -155,7 +120,3 @@ async def snapshot(db: Connection, session_id: str) -> bytes | None:
 async def find(db: Connection, session_id: str, key: str) -> tuple[int | None, InboxItem] | None:
     n, seq, body = await _row(db, session_id, f"n, {_FIND}", key, key, key)
     return None if body is None else (seq, (await _decode(db, n, [body]))[0])
-
-
-async def claim_unattended(db: Connection, agents: list[str], quiet: timedelta, limit: int) -> list[tuple[str, str]]:
-    return await rows(db, _CLAIM_UNATTENDED, (agents, quiet, quiet, limit))

@@ -7,7 +7,6 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
-from datetime import timedelta
 from typing import Any, TypeVar
 
 from perdure.journal.entries import Entry, InboxItem
@@ -48,6 +47,9 @@ class PostgresStore(Store):
         self._listeners: Watchers[str] = Watchers()
         self._current: DatabaseThread | None = None
         self._starting = threading.Lock()
+
+    def __str__(self) -> str:
+        return str(self.address)
 
     @property
     def _thread(self) -> DatabaseThread:
@@ -254,13 +256,6 @@ class PostgresStore(Store):
         if not database.store_id:
             await self._run(rows, "SELECT 1")
         return database.store_id
-
-    async def claim_unattended(self, agents: list[str], quiet_seconds: float, limit: int) -> list[tuple[str, str]]:
-        """Sessions that have work for these agents and no owner, each with its agent.
-
-        Only those that have been quiet for so long are given, and then to nobody else for as long again.
-        """
-        return await self._run(reads.claim_unattended, agents, timedelta(seconds=quiet_seconds), limit)
 
     async def close(self) -> None:
         thread, self._current = self._current, None

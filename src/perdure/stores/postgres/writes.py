@@ -9,7 +9,7 @@ from psycopg import Rollback
 
 from perdure.journal import codec
 from perdure.journal.due import Due
-from perdure.journal.entries import FORMAT, Entry, InboxItem, RunStarted, key_of
+from perdure.journal.entries import FORMAT, Entry, InboxItem, key_of
 from perdure.ports.scheduling import Ticks
 from perdure.ports.store import Claim, Claimed, Commit, Lease, NewSession, Reservation, room_for
 from perdure.stores.activity import RunChange, changes_in, changes_since_creation
@@ -52,13 +52,8 @@ def _bodies(items: Iterable[Entry | InboxItem], media: dict[str, bytes]) -> list
     return _array(codec.encode(item, media).decode() for item in items)
 
 
-def _agent_of(item: Entry | InboxItem) -> str | None:
-    return item.agent if type(item) is RunStarted else None
-
-
 def _journal(entries: Sequence[Entry], media: dict[str, bytes]) -> tuple[Any, ...]:
-    run_agent = next(filter(None, map(_agent_of, reversed(entries))), None)
-    return run_agent, _array(map(key_of, entries)), _bodies(entries, media)
+    return _array(map(key_of, entries)), _bodies(entries, media)
 
 
 def _changes(changes: list[RunChange]) -> str | None:

@@ -24,10 +24,6 @@ DIALECT = Dialect(
     is_step=f"instr(s.id, '{STEP}')",
     like="LIKE",
 )
-_UNFINISHED = """n IN (
-    SELECT n FROM sessions WHERE parent IS ? AND status = 'running'
-    UNION ALL SELECT session FROM inbox WHERE type != 'steered'
-)"""
 _DUE_BY = "n IN (SELECT n FROM sessions INDEXED BY sessions_by_due WHERE parent IS NULL AND due_ms <= ?)"
 _TAIL = f"""n, head, inbox_version, EXISTS (SELECT 1 FROM inbox WHERE session = sessions.n),
     EXISTS (SELECT 1 FROM reservations WHERE session = sessions.n), {DUE}"""
@@ -63,8 +59,6 @@ def listing(db: Connection, query: Query) -> tuple[str, list[Any]]:
         conditions.append(("agent = ?", query.agent))
     if query.after is not None:
         conditions.append(("n < ?", session_row(db, query.after)[0]))
-    if query.unfinished:
-        conditions.append((_UNFINISHED, query.parent))
     if query.programs is not None:
         conditions.append(("due_program IN (SELECT value FROM json_each(?))", json_text(list(query.programs))))
     if query.due_by is not None:

@@ -33,8 +33,12 @@ from perdure.tools.threads import in_thread
 class SqliteStore(Store):
     def __init__(self, path: str | Path) -> None:
         self._watchers: Watchers[Change] = Watchers()
-        self._thread = DatabaseThread(Path(path).expanduser().resolve(), self._watchers)
+        self._path = Path(path).expanduser().resolve()
+        self._thread = DatabaseThread(self._path, self._watchers)
         self._submit, self._owners = self._thread.submit, self._thread.owners
+
+    def __str__(self) -> str:
+        return f"sqlite:///{self._path}"
 
     async def create(self, sessions: Sequence[NewSession]) -> bool:
         has_content = any(new.entries or new.inbox for new in sessions)  # an empty one is synced with its first prompt

@@ -35,7 +35,7 @@ END $$;
 CREATE OR REPLACE FUNCTION perdure.create_session(
     _format integer, _request text, _id text, _agent text, _status text, _metadata text, _parent text, _forked_from text,
     _total_tokens bigint, _created_ms bigint, _updated_ms bigint, _labels text[], _tags text, _changes text,
-    _due_ms bigint, _due_program text, _due_run text, _run_agent text, _keys text[], _bodies text[], _inbox_keys text[], _inbox_types text[],
+    _due_ms bigint, _due_program text, _due_run text, _keys text[], _bodies text[], _inbox_keys text[], _inbox_types text[],
     _inbox_bodies text[], _inbox_due_ms bigint[], _inbox_programs text[], _inbox_runs text[], _hashes text[],
     _files bytea[]
 ) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -45,11 +45,11 @@ BEGIN
     PERFORM perdure.begin_write(_format);
     INSERT INTO perdure.sessions (
         id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms, due_ms, due_program, due_run,
-        tags, root, run_agent, forked_from
+        tags, root, forked_from
     ) VALUES (
         _id, _agent, _status, _metadata, _parent, coalesce(cardinality(_bodies), 0), _total_tokens, _created_ms,
         _updated_ms, _due_ms, _due_program, _due_run, _tags::jsonb,
-        (SELECT coalesce(root, n) FROM perdure.sessions WHERE id = _parent), _run_agent, _forked_from
+        (SELECT coalesce(root, n) FROM perdure.sessions WHERE id = _parent), _forked_from
     ) ON CONFLICT (id) DO NOTHING RETURNING n INTO _n;
     IF _n IS NULL THEN
         RETURN perdure.was_done(_request);
@@ -114,13 +114,13 @@ $$;
 CREATE OR REPLACE FUNCTION perdure.inbox_changed(_n bigint, _changes integer, _wake_ms bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE perdure.sessions
-    SET inbox_version = inbox_version + _changes, quiet_since = now(), (due_ms, due_program, due_run) = (
+    SET inbox_version = inbox_version + _changes, (due_ms, due_program, due_run) = (
         SELECT due_ms, due_program, due_run FROM perdure.inbox
         WHERE session = _n AND due_program IS NOT NULL ORDER BY due_ms, n LIMIT 1
     ) WHERE n = _n AND NOT perdure.is_active(status);
     IF NOT FOUND THEN
         UPDATE perdure.sessions
-        SET inbox_version = inbox_version + _changes, quiet_since = now(),
+        SET inbox_version = inbox_version + _changes,
             due_ms = CASE WHEN due_program IS NOT NULL THEN least(due_ms, _wake_ms) END
         WHERE n = _n;
     END IF;
@@ -168,7 +168,7 @@ END $$;
 CREATE OR REPLACE FUNCTION perdure.append(
     _format integer, _request text, _id text, _epoch text, _head integer, _taken text[], _status text,
     _total_tokens bigint, _updated_ms bigint, _snapshot bytea, _due_ms bigint, _due_program text, _due_run text,
-    _inbox_version bigint, _ended_runs text[], _changes text, _run_agent text, _keys text[], _bodies text[], _hashes text[],
+    _inbox_version bigint, _ended_runs text[], _changes text, _keys text[], _bodies text[], _hashes text[],
     _files bytea[]
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
@@ -187,8 +187,8 @@ BEGIN
     END IF;
     UPDATE perdure.sessions
     SET head = _head + coalesce(cardinality(_bodies), 0), status = _status, total_tokens = _total_tokens,
-        updated_ms = _updated_ms, last_commit = _request, run_agent = coalesce(_run_agent, run_agent),
-        due_ms = _due_ms, due_program = _due_program, due_run = _due_run, quiet_since = now()
+        updated_ms = _updated_ms, last_commit = _request,
+        due_ms = _due_ms, due_program = _due_program, due_run = _due_run
     WHERE n = s.n;
     INSERT INTO perdure.entries
     SELECT s.n, _head + i, key, body FROM unnest(_keys, _bodies) WITH ORDINALITY AS e (key, body, i);

@@ -16,7 +16,10 @@ BEGIN
     END LOOP;
 END $$;
 
+DROP TABLE perdure.sweeps;
 ALTER TABLE perdure.sessions
+    DROP run_agent,
+    DROP quiet_since,
     -- The run that a session will work on next, and from when. Only outermost sessions are scheduled.
     ADD due_ms bigint,
     ADD due_program text,

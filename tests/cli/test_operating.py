@@ -1,0 +1,35 @@
+import asyncio
+import json
+import shlex
+
+from perdure import Runtime
+from tests.operations.conftest import leave_unknown, says, scripted
+
+
+async def fill(url):
+    await leave_unknown(url, "lost", {"tenant": "a"})
+    async with Runtime(url) as runtime:
+        agent = scripted(says(cost=None), ValueError("no \x1b[2J luck"))
+        for session in ("unpriced", "failed"):
+            running = agent.run("Go", runtime=runtime, session=session, metadata={"tenant": "b"})
+            await asyncio.gather(running, return_exceptions=True)
+
+
+def test_an_operator_s_day(perdure, tmp_path):
+    asyncio.run(fill(url := f"sqlite:///{tmp_path}/store.db"))
+    perdure.environment["PERDURE_STORE"] = url
+    (_, failed) = perdure("runs", "--status", "failed", "--since", "1d", "--metadata", "tenant=b").stdout.splitlines()
+    assert failed.startswith("failed") and "luck" in failed and "\x1b" not in failed
+
+    listed = perdure("runs", "--unknown")
+    assert "outcome unknown: pay" in listed.stdout
+    perdure(*shlex.split(listed.stderr.partition("perdure ")[2].partition(" (or")[0]), "--result", "7", "--by", "ann")
+    assert perdure("runs", "--unknown", "--json").stdout == ""
+    assert "ann found that pay took effect" in perdure("show", "lost").stdout
+
+    rows = [line.split() for line in perdure("usage", "--group-by", "tenant").stdout.splitlines()]
+    assert [(row[0], row[-1]) for row in rows] == [("TENANT", "COST"), ("a", "$0.25"), ("b", "unknown")]
+    assert perdure("purge", "--older-than", "0s", "--metadata", "tenant=a", "--dry-run").stdout == "lost\n"
+    assert "Deleted 3 sessions" in perdure("purge", "--older-than", "0s").stderr
+    assert json.loads(perdure("usage", "--since", "2020-01-31", "--json").stdout)["input_tokens"] == 20
+    assert "Such as 90m" in perdure("purge", "--older-than", "90", status=2).stderr
