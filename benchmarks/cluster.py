@@ -86,12 +86,12 @@ async def measure_listening(postgres, sessions=500, rounds=40):
     """What a notification costs PostgreSQL for each connection that listens, though to other sessions."""
     url = postgres.new_database()
     speaker, listeners, costs = open_store(url), [open_store(url) for _ in range(10)], []
-    await speaker.catch_word()
+    await speaker.sync_listeners()
     for listening in ([], listeners):
         for index, listener in enumerate(listening):
             for session in range(sessions):
                 listener.listen(f"{index}-{session}", print)
-            await listener.catch_word()
+            await listener.sync_listeners()
         before = cpu_seconds(postgres.process.pid)
         for _ in range(rounds):
             for session in range(sessions):

@@ -74,7 +74,7 @@ async def test_a_follower_in_a_third_process_gets_live_text_too(cluster, serve):
 
     following = asyncio.create_task(first_text())
     await eventually(lambda: "s" in watched.internal.hosts.store._listeners)
-    await watched.internal.hosts.store.catch_word()
+    await watched.internal.hosts.store.sync_listeners()
     run = await session.send("Count")
     assert await asyncio.wait_for(following, 20) == "One"
     hold.set()

@@ -1,7 +1,8 @@
 import pytest
 
 from perdure import Agent, ConfigError, Limits, Runtime
-from perdure.models import Fallback, Price
+from perdure.models import Fallback, Price, Usage
+from perdure.types import pricing
 from tests.models.common import SUMS, add, failure_of, sending
 from tests.support.strict import Say, error, frame
 
@@ -69,3 +70,15 @@ async def test_a_routers_own_figure_is_used(server):
     choice = {"delta": {"content": "Hi"}, "finish_reason": "stop"}
     server.script(sending([frame({"choices": [choice], "usage": {"prompt_tokens": 5, "cost": 0.125}})]))
     assert (await Agent(server.model("chat", "any/thing", preset="openrouter")).run("Hi")).cost == 0.125
+
+
+def test_the_quick_price_is_the_library_s_for_every_model_in_its_table():
+    from genai_prices.data_snapshot import get_snapshot
+
+    names = [f"{provider.id}:{model.id}" for provider in get_snapshot().providers for model in provider.models]
+    assert len(names) > 500
+    for name in names:
+        for counts in [(7, 3, 0, 0), (100_000, 500, 60_000, 9_000), (900_000, 64_000, 1_000, 300_000)]:
+            if row := pricing._look_up(name):
+                usage = Usage(*counts, model=name)
+                assert pricing.cost_of([usage]) == pricing._price_by_library(usage, *row), name

@@ -103,7 +103,7 @@ class Receiver(Relay):
         return stop
 
     async def ready(self) -> None:
-        await self._store.catch_word()
+        await self._store.sync_listeners()
 
     def publish(self, entry: e.Entry, publish: Callable[[], None]) -> None:
         self._before(entry)

@@ -1,10 +1,9 @@
 """What a commit's entries add to the list of runs and to the record of usage."""
 
-import hashlib
 import math
+import zlib
 from collections.abc import Iterable, Sequence
 
-import msgspec
 from msgspec import Struct, field
 
 from perdure.journal import entries as e
@@ -86,7 +85,7 @@ def changes_since_creation(entries: Sequence[e.Entry], created_ms: int) -> list[
 def _request(usage: Usage, at_ms: int, place: tuple[int, int]) -> Request:
     cost, model = cost_of([usage]), _storable(usage.model)
     counts = [min(max(count, 0), _MAX_TOKENS) for count in (usage.input_tokens, usage.output_tokens)]
-    digest = int.from_bytes(hashlib.sha256(msgspec.json.encode((place, model, counts))).digest()[:6])
+    digest = zlib.crc32(f"{place} {counts} {model}".encode())
     return Request(at_ms, digest, model, counts[0], counts[1], cost if math.isfinite(cost or 0) else None)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from perdure.ports.operations import DAY_MS, Purge, RunInfo, RunQuery, UnknownCall, UsageQuery
+from perdure.ports.operations import DAY_MS, Purge, Purged, RunInfo, RunQuery, UnknownCall, UsageQuery
 from perdure.stores.labels import labels, tag_key, tags
 from perdure.stores.sums import COLUMNS, Sum
 from perdure.types.time import to_datetime
@@ -184,3 +184,7 @@ def purge_batch(rows: Iterable[Sequence[Any]]) -> list[tuple[int, str]]:
         if len(batch) == PURGE_BATCH or (entries := entries + head) >= _PURGE_ENTRIES:
             break
     return batch
+
+
+def purged(purge: Purge, batch: list[tuple[int, str]]) -> Purged:
+    return Purged([session_id for _, session_id in batch], batch[-1][0] if batch else purge.after)

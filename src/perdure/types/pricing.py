@@ -6,14 +6,17 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
 from functools import lru_cache
+from operator import mul
 from typing import TYPE_CHECKING
 
 from perdure.types.errors import ConfigError
 from perdure.types.messages import Usage
 
 if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo, Provider
+    from genai_prices.types import ModelInfo, Provider, TieredPrices
 
 _TABLE_NAMES = {
     "openai-chat": "openai",
@@ -77,6 +80,33 @@ def _cached(usage: Usage) -> tuple[int, int]:
 def _price(usage: Usage) -> float | None:
     if not usage.input_tokens or not (row := _look_up(usage.model)):
         return None  # no request is free of tokens, so these went unreported
+    read, written = _cached(usage)
+    if rates := _rates(row[1], usage.input_tokens):
+        counts = (usage.input_tokens - read - written, read, written, usage.output_tokens)
+        return float(sum(map(mul, rates, counts)) / 1_000_000)
+    return _price_by_library(usage, *row)
+
+
+def _rates(model: ModelInfo, input_tokens: int) -> list[Decimal] | None:
+    """For fresh, read, written and output tokens, if a model is charged by those alone.
+
+    A store prices every reply, and the library's general calculation would be a fifth of what a turn costs.
+    """
+    prices = model.get_prices(datetime.now(UTC))
+    fresh, output = prices.input_mtok, prices.output_mtok
+    if not (fresh and output) or prices.requests_kcount:
+        return None
+    cached = [fresh if rate is None else rate for rate in (prices.cache_read_mtok, prices.cache_write_mtok)]
+    return [_at_tier(rate, input_tokens) for rate in (fresh, *cached, output)]
+
+
+def _at_tier(rate: Decimal | TieredPrices, input_tokens: int) -> Decimal:
+    if isinstance(rate, Decimal):
+        return rate
+    return next((tier.price for tier in reversed(rate.tiers) if input_tokens > tier.start), rate.base)
+
+
+def _price_by_library(usage: Usage, provider: Provider, model: ModelInfo) -> float | None:
     import genai_prices
 
     read, written = _cached(usage)
@@ -86,7 +116,6 @@ def _price(usage: Usage) -> float | None:
         cache_read_tokens=read,
         cache_write_tokens=written,
     )
-    provider, model = row
     try:
         price = model.calc_price(counts, provider)
     except ValueError:

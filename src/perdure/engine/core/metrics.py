@@ -66,8 +66,7 @@ class _Instruments:
         from opentelemetry.metrics import Observation
 
         if time.monotonic() - self._readings[0] > _REUSE_SECONDS:
-            with ThreadPoolExecutor(1) as thread:  # the collector's own may be running an event loop
-                backlogs = thread.submit(asyncio.run, _backlogs()).result()
+            backlogs = _read_stores()
             self._readings = (time.monotonic(), backlogs)
         for store, backlog in self._readings[1].items():
             for status, value in read(backlog).items():
@@ -92,6 +91,13 @@ _made_once = cache(_Instruments)
 
 def _instruments() -> _Instruments | None:
     return _made_once() if "opentelemetry.metrics" in sys.modules else None
+
+
+def _read_stores() -> dict[str, Backlog]:
+    """In a thread of its own, since the collector's may be running an event loop. None can be started at exit."""
+    with suppress(RuntimeError), ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: asyncio.run(_backlogs())).result()
+    return {}
 
 
 async def _backlogs() -> dict[str, Backlog]:

@@ -45,16 +45,20 @@ async def usage(db: Connection, query: UsageQuery) -> list[UsageRow]:
 
 
 async def purge(db: Connection, purge: Purge) -> Purged:
-    """Every write to a session changes its row, so the lock finds out one that has come since the search."""
     idle = reports.idle_sessions(DIALECT, purge)
-    sql = f"SELECT n, id, head FROM perdure.sessions s WHERE {idle.sql} AND {_IS_FREE} ORDER BY n LIMIT ?"
+    search = f"SELECT n, id, head FROM perdure.sessions s WHERE {idle.sql} AND {_IS_FREE}"
+    first = f"{search} ORDER BY n LIMIT {reports.PURGE_BATCH}"
+    if purge.dry_run:
+        return reports.purged(purge, reports.purge_batch(await _rows(db, first, idle.values)))
     async with transaction(db):
-        lock = "" if purge.dry_run else "FOR UPDATE OF s SKIP LOCKED"
-        batch = reports.purge_batch(await _rows(db, f"{sql} {lock}", [*idle.values, reports.PURGE_BATCH]))
-        session_ids = [session_id for _, session_id in batch]
-        if batch and not purge.dry_run:
-            await writes.one(db, writes.delete(session_ids))
-    return Purged(session_ids, batch[-1][0] if batch else purge.after)
+        batch: list[tuple[int, str]] = []
+        while not batch and (locked := await _rows(db, f"{first} FOR UPDATE OF s SKIP LOCKED", idle.values)):
+            # They are looked at again, since an item may have reached an inbox between the search and the lock.
+            values = [*idle.values, [row[0] for row in locked]]
+            batch = reports.purge_batch(await _rows(db, f"{search} AND n = ANY (?::bigint[]) ORDER BY n", values))
+        if batch:
+            await writes.one(db, writes.delete([session_id for _, session_id in batch]))
+    return reports.purged(purge, batch)
 
 
 async def mentions(db: Connection, session_ids: Sequence[str], text: str) -> list[Mention]:

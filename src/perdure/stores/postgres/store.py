@@ -115,7 +115,7 @@ class PostgresStore(Store):
     async def tail(self, session_id: str, after: int | None) -> Tail:
         tail = await self._run_on_holds(reads.tail, session_id, after)
         if tail.entries and session_id in self._listeners:  # live events come before the entries that followed them
-            await self.catch_word()
+            await self.sync_listeners()
         return tail
 
     async def snapshot(self, session_id: str) -> bytes | None:
@@ -236,7 +236,7 @@ class PostgresStore(Store):
         thread = self._thread
         thread.soon(thread.notifier.broadcast, session_id, text)
 
-    async def catch_word(self) -> None:
+    async def sync_listeners(self) -> None:
         """Wait until every `listen` is in effect, and has heard what was broadcast before now."""
         thread = self._thread
         await thread.run(thread.notifier.round_trip())

@@ -58,7 +58,7 @@ def purge(db: Connection, purge: Purge, owners: Owners) -> Purged:
         batch = reports.purge_batch(row for row in rows if is_free(row[0]))
     for _, session_id in () if purge.dry_run else batch:
         writes.delete(db, session_id)
-    return Purged([session_id for _, session_id in batch], batch[-1][0] if batch else purge.after)
+    return reports.purged(purge, batch)
 
 
 def mentions(db: Connection, session_ids: Sequence[str], text: str) -> list[Mention]:

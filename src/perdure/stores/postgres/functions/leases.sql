@@ -53,8 +53,9 @@ BEGIN
     RETURN CASE WHEN FOUND THEN 'done' ELSE 'unchanged' END;
 END $$;
 
-CREATE OR REPLACE FUNCTION perdure.reserve(_format integer, _id text, _run text, _token text, _owner text, _lease interval)
-RETURNS text LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION perdure.reserve(
+    _format integer, _id text, _run text, _token text, _owner text, _lease interval
+) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _n bigint := perdure.lock_session(_format, _id);
 BEGIN
@@ -70,8 +71,9 @@ RETURNS void LANGUAGE sql AS $$
 $$;
 
 -- Returns whether a scheduler should hear of it. A lease that was not let go keeps an epoch that names no owner.
-CREATE OR REPLACE FUNCTION perdure.end_hold(_format integer, _kind text, _token text, _id text, _run text, _was_let_go boolean)
-RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION perdure.end_hold(
+    _format integer, _kind text, _token text, _id text, _run text, _was_let_go boolean
+) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _n bigint;
     _due_ms bigint;
@@ -89,7 +91,8 @@ BEGIN
     RETURN _due_ms IS NOT NULL;
 END $$;
 
-CREATE OR REPLACE FUNCTION perdure.postpone(_format integer, _id text, _until_ms bigint) RETURNS text LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION perdure.postpone(_format integer, _id text, _until_ms bigint)
+RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM perdure.begin_write(_format);
     UPDATE perdure.sessions SET claimed_until = _until_ms WHERE id = _id;
@@ -114,8 +117,9 @@ BEGIN
                 WHEN claimed_until > _now_ms OR split_part(epoch, '.', 1) = ANY (_live) THEN false
                 WHEN _skipped IS NOT NULL
                     AND _skipped && ARRAY(SELECT label FROM perdure.labels WHERE session = s.n) THEN false
-                ELSE NOT perdure.is_held(epoch)
-                    AND NOT perdure.is_held((SELECT owner FROM perdure.reservations WHERE session = s.n AND run_id = due_run))
+                ELSE NOT perdure.is_held(epoch) AND NOT perdure.is_held(
+                    (SELECT owner FROM perdure.reservations WHERE session = s.n AND run_id = due_run)
+                )
             END
             ORDER BY due_ms LIMIT _limit FOR NO KEY UPDATE OF s SKIP LOCKED
         ) free ORDER BY free.due_ms, free.n LIMIT _limit

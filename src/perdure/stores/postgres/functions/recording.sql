@@ -12,7 +12,8 @@ BEGIN
         coalesce(sum(cost), 0), count(*) - count(cost)
     FROM summed, jsonb_each_text(tags || '{"": ""}') GROUP BY 1, 2, 3, 4, 5
     ON CONFLICT (key, value, day, agent, model) DO UPDATE SET requests = old.requests + excluded.requests,
-        input_tokens = old.input_tokens + excluded.input_tokens, output_tokens = old.output_tokens + excluded.output_tokens,
+        input_tokens = old.input_tokens + excluded.input_tokens,
+        output_tokens = old.output_tokens + excluded.output_tokens,
         cost = old.cost + excluded.cost, unpriced = old.unpriced + excluded.unpriced;
 END $$;
 

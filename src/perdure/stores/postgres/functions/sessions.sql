@@ -23,7 +23,8 @@ BEGIN
     RETURN (SELECT n FROM perdure.sessions WHERE id = _id FOR NO KEY UPDATE);
 END $$;
 
-CREATE OR REPLACE FUNCTION perdure.add_media(_n bigint, _hashes text[], _files bytea[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION perdure.add_media(_n bigint, _hashes text[], _files bytea[])
+RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF _hashes IS NOT NULL THEN
         -- The table lock that this takes keeps delete_session from removing a file that it finds already there.
@@ -33,11 +34,11 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION perdure.create_session(
-    _format integer, _request text, _id text, _agent text, _status text, _metadata text, _parent text, _forked_from text,
-    _total_tokens bigint, _created_ms bigint, _updated_ms bigint, _labels text[], _tags text, _changes text,
-    _due_ms bigint, _due_program text, _due_run text, _keys text[], _bodies text[], _inbox_keys text[], _inbox_types text[],
-    _inbox_bodies text[], _inbox_due_ms bigint[], _inbox_programs text[], _inbox_runs text[], _hashes text[],
-    _files bytea[]
+    _format integer, _request text, _id text, _agent text, _status text, _metadata text, _parent text,
+    _forked_from text, _total_tokens bigint, _created_ms bigint, _updated_ms bigint, _labels text[], _tags text,
+    _changes text, _due_ms bigint, _due_program text, _due_run text, _keys text[], _bodies text[], _inbox_keys text[],
+    _inbox_types text[], _inbox_bodies text[], _inbox_due_ms bigint[], _inbox_programs text[], _inbox_runs text[],
+    _hashes text[], _files bytea[]
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _n bigint;
@@ -111,7 +112,8 @@ CREATE OR REPLACE FUNCTION perdure.is_active(_status text) RETURNS boolean LANGU
 $$;
 
 -- Count a change in an inbox, and apply it to the session's due. `_wake_ms` is from an item that may wake a parked run.
-CREATE OR REPLACE FUNCTION perdure.inbox_changed(_n bigint, _changes integer, _wake_ms bigint) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION perdure.inbox_changed(_n bigint, _changes integer, _wake_ms bigint)
+RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE perdure.sessions
     SET inbox_version = inbox_version + _changes, (due_ms, due_program, due_run) = (
@@ -193,7 +195,8 @@ BEGIN
     INSERT INTO perdure.entries
     SELECT s.n, _head + i, key, body FROM unnest(_keys, _bodies) WITH ORDINALITY AS e (key, body, i);
     IF s.inbox_version != _inbox_version THEN  -- the due was worked out before a post or a withdrawal
-        PERFORM perdure.inbox_changed(s.n, 0, min(due_ms)) FROM perdure.inbox WHERE session = s.n AND due_program IS NULL;
+        PERFORM perdure.inbox_changed(s.n, 0, min(due_ms))
+        FROM perdure.inbox WHERE session = s.n AND due_program IS NULL;
     END IF;
     IF _changes IS NOT NULL THEN PERFORM perdure.record_runs(s.n, _changes::jsonb, false); END IF;
     IF _ended_runs IS NOT NULL THEN

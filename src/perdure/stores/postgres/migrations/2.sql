@@ -10,7 +10,8 @@ BEGIN
         )
     LOOP
         EXECUTE format(
-            'CREATE OR REPLACE FUNCTION perdure.%I(%s) RETURNS %s LANGUAGE plpgsql AS %L', f.proname, f.arguments, f.result,
+            'CREATE OR REPLACE FUNCTION perdure.%I(%s) RETURNS %s LANGUAGE plpgsql AS %L',
+            f.proname, f.arguments, f.result,
             'BEGIN RAISE ''it has a newer format than this program writes, so upgrade perdure''; END'
         );
     END LOOP;
