@@ -7,11 +7,13 @@ from perdure.context import AgentContext
 from perdure.engine.flows.flow import Flow
 from perdure.hooks import Allow, Ask, Deny, Hooks, Rewrite, ToolCall
 from perdure.journal.entries import PendingCall, Wait
+from perdure.ports.model_settings import AgentConfig, Compaction
 from perdure.ports.operations import RunInfo, UnknownCall, UsageRow
 from perdure.ports.store import SessionInfo
 from perdure.rich_context import RichAgentContext
 from perdure.run import Run
 from perdure.runtime import Runtime
+from perdure.runtime_state import RuntimeState, Snapshot
 from perdure.session import Session
 from perdure.tools.base import Tool, Toolset
 from perdure.tools.function import tool
@@ -43,8 +45,7 @@ from perdure.types.messages import (
     ToolResultPart,
 )
 from perdure.types.output import AgentOutput, OutputContent, RunError
-from perdure.types.runtime_state import RuntimeState, Snapshot
-from perdure.types.settings import AgentConfig, Compaction, ContextConfig, Limits, ThinkingLevel
+from perdure.types.settings import ContextConfig, Limits, ThinkingLevel
 from perdure.types.trace import ReasoningStep, ReasoningStepType, TokenUsage, ToolUsage
 from perdure.workflows import Workflow, workflow
 

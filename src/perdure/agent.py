@@ -17,11 +17,12 @@ from perdure.hook_lists import combined
 from perdure.hooks import Hooks, MaybeAwaitable
 from perdure.models.resolve import resolve_model
 from perdure.ports.model import Model
+from perdure.ports.model_settings import AgentConfig, Compaction
 from perdure.runnable import RunOptions, RunsInOneCall
 from perdure.tools.base import Tool, Toolset
 from perdure.types.errors import ConfigError
 from perdure.types.output import AgentOutput
-from perdure.types.settings import AgentConfig, Compaction, ContextConfig, Limits, ThinkingLevel, require_kind
+from perdure.types.settings import ContextConfig, Limits, ThinkingLevel, require_kind
 from perdure.types.text import require_name, require_names
 
 

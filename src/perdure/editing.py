@@ -16,12 +16,13 @@ from perdure.engine.sessions.owner import SessionOwner
 from perdure.journal.codec import decode, to_json
 from perdure.journal.entries import Edited, Ref
 from perdure.ports.model import Model
+from perdure.ports.model_settings import AgentConfig
+from perdure.runtime_state import RuntimeState
 from perdure.tools.base import Tool
 from perdure.types.conversation import ConversationState
 from perdure.types.errors import ConfigError, DecodeError, StoreError
 from perdure.types.messages import Message
-from perdure.types.runtime_state import RuntimeState
-from perdure.types.settings import AgentConfig, ThinkingLevel
+from perdure.types.settings import ThinkingLevel
 from perdure.types.text import clean_json
 
 _SET_BY_RUNS = ("is_streaming", "stream_message", "pending_tool_calls", "error")
@@ -45,12 +46,12 @@ class Draft:
         self.thinking_level: ThinkingLevel | None = config.thinking_level if config else None
         self._before = (
             self.runtime_state.clone(),
-            copy.copy(self.conversation._counters),
+            copy.copy(self.conversation.internal),
             self.model,
             self.thinking_level,
         )
         self._head, self._slots = owner.log.state.head, list(owner.log.state.window.slots)
-        self.runtime_state._messages = self.conversation._messages
+        self.runtime_state.internal = self.conversation.messages
 
     @property
     def config(self) -> AgentConfig:
@@ -76,8 +77,8 @@ class Draft:
             changes["max_messages"] = now.max_messages
         if before.error is not None and now.error is None:
             changes["clears_error"] = True
-        if self.conversation._counters != counters:
-            changes["counters"] = copy.copy(self.conversation._counters)
+        if self.conversation.internal != counters:
+            changes["counters"] = copy.copy(self.conversation.internal)
         if self.config.thinking_level != thinking_level:
             changes["thinking_level"] = self.thinking_level or "default"
         if self.model != model:
@@ -154,7 +155,7 @@ def opening_entries(history: Any) -> list[Edited]:
         return []
     if isinstance(history, ConversationState):
         history = history.clone()
-        return [_storable(Edited(tuple(history.messages), counters=history._counters))]
+        return [_storable(Edited(tuple(history.messages), counters=history.internal))]
     if isinstance(history, list | tuple) and all(isinstance(message, Message) for message in history):
         return [_storable(Edited(tuple(history)))] if history else []
     raise ConfigError(

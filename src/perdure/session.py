@@ -19,8 +19,10 @@ from perdure.engine.sessions.host import Handle, new_session
 from perdure.engine.sessions.settling import settle
 from perdure.journal import entries as e
 from perdure.keyed_calls import call_once, interrupt_calls
+from perdure.ports.model_settings import AgentConfig
 from perdure.ports.store import SessionInfo
 from perdure.run import Run, resume
+from perdure.runtime_state import RuntimeState, Snapshot
 from perdure.tools.base import Tool
 from perdure.tools.stored import to_stored
 from perdure.types.collections import refuse_change
@@ -31,8 +33,7 @@ from perdure.types.input import AgentInput
 from perdure.types.lifecycle import AgentState
 from perdure.types.metadata import checked_metadata
 from perdure.types.output import AgentOutput
-from perdure.types.runtime_state import RuntimeState, Snapshot
-from perdure.types.settings import AgentConfig, require_number
+from perdure.types.settings import require_number
 from perdure.types.text import clean, id_or_new, new_id, require_name
 from perdure.types.wire import json_object
 from perdure.views import ConversationView, RuntimeView, definition_of

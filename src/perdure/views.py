@@ -11,11 +11,11 @@ from perdure.engine.agents.definition import Definition, Settings
 from perdure.engine.agents.loop import AgentProgram
 from perdure.engine.sessions.host import Handle
 from perdure.engine.sessions.owner import SessionOwner
+from perdure.runtime_state import RuntimeState
 from perdure.types.collections import ReadOnlyList, ReadOnlySet, refuse_change
 from perdure.types.conversation import ConversationState, ToolResult
 from perdure.types.counters import Counters
 from perdure.types.messages import Message
-from perdure.types.runtime_state import RuntimeState
 
 
 def definition_of(handle: Handle) -> Definition | None:
@@ -46,9 +46,14 @@ def _tool_results(owner: SessionOwner, _: Settings | None) -> list[ToolResult]:
     return ReadOnlyList(ToolResult(part.tool_call_id, part.content, part.is_error) for part in parts)
 
 
+def _messages(owner: SessionOwner, _: Settings | None) -> list[Message]:
+    return ReadOnlyList(owner.log.state.window.messages)
+
+
 _READERS: dict[str, Callable[[SessionOwner, Settings | None], Any]] = {
-    "_messages": lambda owner, _: ReadOnlyList(owner.log.state.window.messages),
-    "_counters": lambda owner, _: owner.log.state.counters,
+    "_messages": _messages,
+    "runtime_state.internal": _messages,
+    "conversation.internal": lambda owner, _: owner.log.state.counters,
     "_lock": lambda owner, _: owner.log.lock,
     "tool_results": _tool_results,
     "system_prompt": _system_prompt,
@@ -80,11 +85,11 @@ class _View:
             raise AttributeError(name)
         if (draft := self._draft) is not None:
             return getattr(draft, name)
-        if name not in _READERS:
+        if (read := _READERS.get(name) or _READERS.get(f"{self._PART}.{name}")) is None:
             raise AttributeError(f"{type(self).__bases__[-1].__name__!r} object has no attribute {name!r}")
         owner = self._handle.owner
         with owner.log.lock:
-            return _READERS[name](owner, (definition := definition_of(self._handle)) and definition.settings)
+            return read(owner, (definition := definition_of(self._handle)) and definition.settings)
 
     def __setattr__(self, name: str, value: object) -> None:
         if (draft := self._draft) is None:
@@ -96,7 +101,7 @@ class ConversationView(_View, ConversationState):
     _PART = "conversation"
 
     def _counters_to_change(self) -> Counters:
-        return self._counters if self._draft is not None else refuse_change()
+        return self.internal if self._draft is not None else refuse_change()
 
     def estimate_tokens(self) -> int:
         return super().estimate_tokens() if self._draft is not None else self._handle.owner.log.state.window.size // 4

@@ -19,11 +19,11 @@ from perdure.journal import entries as e
 from perdure.journal.cuts import PAGING_TOOL
 from perdure.journal.transcript import ANSWER_TOOL
 from perdure.ports.model import Model, ModelEvent, ModelReply, ModelRequest
+from perdure.ports.model_settings import Compaction
 from perdure.testing.recording import Call, Input, RecordedRun, Turn
 from perdure.tools.base import Arguments, Tool
 from perdure.types.errors import ModelError
 from perdure.types.messages import ToolCallPart
-from perdure.types.settings import Compaction
 from perdure.types.text import new_id
 
 

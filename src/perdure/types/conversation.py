@@ -69,10 +69,10 @@ class _Counter(Generic[T]):
     @overload
     def __get__(self, state: ConversationState, owner: type) -> T: ...
     def __get__(self, state: ConversationState | None, owner: type) -> Any:
-        return self if state is None else getattr(state._counters, self._name)
+        return self if state is None else getattr(state.internal, self._name)
 
     def __set__(self, state: ConversationState, value: T) -> None:
-        setattr(state._counters_to_change(), self._name, value)
+        setattr(state.internal, self._name, value)
 
 
 class ConversationState:
@@ -92,7 +92,7 @@ class ConversationState:
     ) -> None:
         self._messages = MessageList(messages)
         self.tool_results = list(tool_results)
-        self._counters = Counters(**counters)
+        self.internal = Counters(**counters)
         self._warned = False
 
     @staticmethod
@@ -100,7 +100,7 @@ class ConversationState:
         return ConversationState()
 
     def _counters_to_change(self) -> Counters:
-        return self._counters
+        return self.internal
 
     @property
     def messages(self) -> list[Message]:
@@ -142,9 +142,9 @@ class ConversationState:
         require_count("input_tokens", input_tokens)
         require_count("estimate_at_report", estimate_at_report)
         self._counters_to_change().report(input_tokens, estimate_at_report)
-        if self._counters.has_drifted and not self._warned:
+        if self.internal.has_drifted and not self._warned:
             self._warned = True
-            self._counters.warn_of_drift()
+            self.internal.warn_of_drift()
 
     def current_token_source(self) -> TokenSource:
         if (reported := self.last_input_tokens) is not None:
@@ -161,19 +161,19 @@ class ConversationState:
     def clear(self) -> None:
         self._messages.clear()
         self.tool_results = []
-        self._counters = Counters()
+        self.internal = Counters()
         self._warned = False
 
     def clone(self) -> ConversationState:
         """An independent copy, which may be changed freely."""
         clone = ConversationState(self._messages, tool_results=self.tool_results)
-        clone._counters = copy.copy(self._counters)
+        clone.internal = copy.copy(self.internal)
         return clone
 
     def clone_from(self, source: ConversationState) -> None:
         """Become a copy of `source`."""
         source = source.clone()
-        self.messages, self.tool_results, self._counters = source.messages, source.tool_results, source._counters
+        self.messages, self.tool_results, self.internal = source.messages, source.tool_results, source.internal
 
     def __copy__(self) -> ConversationState:
         return self.clone()
@@ -183,7 +183,7 @@ class ConversationState:
 
     def to_dict(self) -> dict[str, Any]:
         state = self.clone()
-        wire = _Wire(messages=list(state.messages), tool_results=state.tool_results, **_fields(state._counters))
+        wire = _Wire(messages=list(state.messages), tool_results=state.tool_results, **_fields(state.internal))
         result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(wire))
         return result
 

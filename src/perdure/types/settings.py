@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal
 
 from perdure.types.errors import ConfigError
-
-if TYPE_CHECKING:
-    from perdure.ports.model import Model
 
 ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -56,20 +53,6 @@ class Limits:
         require_number("Limits.max_identical_calls", self.max_identical_calls, 1)
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Compaction:
-    """When and how a conversation is shortened to fit the context window."""
-
-    threshold: float = 0.8  # the share of the window at which it starts
-    keep_turns: int = 2  # the latest turns, which stay word for word
-    model: Model | str | None = None  # writes the summaries; by default the agent's own
-
-    def __post_init__(self) -> None:
-        require_number("Compaction.keep_turns", self.keep_turns)
-        if not 0 < self.threshold <= 1:
-            raise ConfigError(f"Compaction.threshold must be above 0 and at most 1, not {self.threshold!r}")
-
-
 @dataclass(frozen=True, slots=True)
 class ContextConfig:
     """Settings of one execution."""
@@ -82,15 +65,3 @@ class ContextConfig:
     def __post_init__(self) -> None:
         require_number("ContextConfig.timeout_ms", self.timeout_ms)
         require_count("ContextConfig.max_retries", self.max_retries)
-
-
-@dataclass(frozen=True, slots=True)
-class AgentConfig:
-    """Which model answers, and how hard it thinks."""
-
-    model: Model | str
-    thinking_level: ThinkingLevel | None = None
-
-    def __post_init__(self) -> None:
-        if self.thinking_level not in (None, *(levels := get_args(ThinkingLevel))):
-            raise ConfigError(f"thinking_level must be one of {', '.join(levels)}, not {self.thinking_level!r}")

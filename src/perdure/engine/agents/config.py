@@ -23,11 +23,11 @@ from perdure.journal.history import History
 from perdure.journal.transcript import ANSWER_TOOL, Overrides, Transcript
 from perdure.journal.weight import weigh_text
 from perdure.ports.model import Model, ToolSpec, model_id
+from perdure.ports.model_settings import AgentConfig
 from perdure.tools.base import Tool, Toolset
 from perdure.tools.function import as_tool
 from perdure.types.conversation import Projection
 from perdure.types.errors import AgentError, ConfigError, describe
-from perdure.types.settings import AgentConfig
 
 _RESERVED = (ANSWER_TOOL, PAGING_TOOL)
 _OBJECT = "object:"

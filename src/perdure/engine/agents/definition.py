@@ -8,8 +8,9 @@ from perdure.context import AgentContext
 from perdure.engine.agents.answers import OutputType
 from perdure.hooks import Hooks, MaybeAwaitable
 from perdure.ports.model import Model
+from perdure.ports.model_settings import AgentConfig, Compaction
 from perdure.tools.base import Tool, Toolset
-from perdure.types.settings import AgentConfig, Compaction, ContextConfig, Limits
+from perdure.types.settings import ContextConfig, Limits
 
 Instructions = str | Callable[[AgentContext[Any]], MaybeAwaitable[str]]
 

@@ -48,9 +48,9 @@ class Executor:
         self._scope.cancel_calls = self._cancel_all
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, raised: type[BaseException] | None, *_: object) -> None:
         try:
-            if self.running or self._starting:
+            if (self.running or self._starting) and raised is not GeneratorExit:  # as when its loop has been closed
                 await self._abandon()
         finally:
             self._scope.cancel_calls = None

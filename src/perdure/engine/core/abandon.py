@@ -4,6 +4,7 @@ Behind such a call may be a session with open calls of its own. Those are closed
 what it has left unknown, reach its parent's journal.
 """
 
+import asyncio
 from contextlib import suppress
 
 from perdure.engine.core.log import Log, entries_of
@@ -47,7 +48,7 @@ async def abandoned_result(
     log: Log, call: OpenCall, why: str, cause: e.Cause | None = None, *, only_reads: bool = False
 ) -> e.ToolFinished:
     """The result of a call that is not running. Its session, if it has one, is ended, unless this `only_reads`."""
-    store = log.store
+    store, loop = log.store, asyncio.get_running_loop()
     if (info := await child_of(store, log.session_id, call)) is None:
         return without_result(call, why)
     child = Log(store, info.id, log.clock)
@@ -66,6 +67,7 @@ async def abandoned_result(
         if child.lease is not None:
             await child.flush()
     finally:
-        with suppress(StoreError):  # the store frees an unreleased lease
-            await child.release()
+        if not loop.is_closed():
+            with suppress(StoreError):  # the store frees an unreleased lease
+                await child.release()
     return child_stopped(call, why, child.state, tuple(usage for entry in entries for usage in e.usage_of(entry)))

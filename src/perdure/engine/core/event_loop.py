@@ -77,7 +77,7 @@ class WorkflowLoop(_EventLoop):  # type: ignore[misc]
     def close(self) -> None:
         """Cancel what is left of the function, so that none of it runs later, when it is collected."""
         self._is_closed = True
-        for _ in range(_CLOSING_ROUNDS):
+        for _ in range(0 if self._real.is_closed() else _CLOSING_ROUNDS):
             for task in list(self._tasks):
                 task.cancel()
             if self.run_ready() and not self._tasks:

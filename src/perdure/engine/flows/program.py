@@ -159,10 +159,10 @@ class _Stretch:
             try:
                 while True:
                     await self._run_function()
-                    if self._function.done():
-                        return await self._finish()
                     if scope.services.replays_every_step and replay.results_given and not calls.running:
                         return None
+                    if self._function.done():
+                        return await self._finish()
                     await calls.start()
                     if calls.error is not None and not calls.running:
                         raise calls.error
@@ -209,7 +209,8 @@ class _Stretch:
         scope, state = self._scope, self._scope.state
         unwanted_calls, unwanted_waits = self.replay.unwanted()
         for wait_id in unwanted_waits:
-            scope.log.stage(e.WaitEnded(wait_id, "cancelled"))
+            scope.log.stage(ending := e.WaitEnded(wait_id, "cancelled"))
+            self.replay.ended(wait_id, ending, state.head)
         await self._calls.cancel(list(unwanted_calls), _UNWANTED)
         if await scope.ask_approver():
             return False

@@ -60,6 +60,7 @@ class Replay:
         self.results_given = 0  # of steps that ended in this stretch
         self._loop = WorkflowLoop(self._start_timer, self._has_work)
         self._unclaimed, self._count = Unclaimed(records), len(records)
+        self._unfinished = {record.id: record for record in records if record.ending is None}
         self._asked: list[Step] = []
         self._unmatched: dict[Name, deque[Step]] = {}  # no record has their arguments, but some have their name
         self._cancelled: list[Step] = []
@@ -107,9 +108,11 @@ class Replay:
         if not self._is_catching_up:  # something outside the workflow has woken one of its tasks
             self.scope.wake()
 
-    def ended(self, step_id: str, ending: e.Entry, seq: int) -> None:
+    def ended(self, step_id: str, ending: e.ToolFinished | e.WaitEnded, seq: int) -> None:
         if (step := self.open.pop(step_id, None)) is not None:
             heapq.heappush(self._results, (seq, step, ending))
+        elif record := self._unfinished.pop(step_id, None):  # the function may yet ask for it
+            record.ending, record.seq = ending, seq
 
     @property
     def has_results(self) -> bool:

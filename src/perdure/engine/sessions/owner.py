@@ -146,7 +146,6 @@ class SessionOwner:
         self.state = state
 
     async def _work(self) -> None:
-        error: BaseException | None = None
         try:
             pause = _FIRST_PAUSE
             while self._has_news and not self.services.is_closing:
@@ -155,15 +154,20 @@ class SessionOwner:
                     pause = _FIRST_PAUSE if await self._news_within(pause) else min(pause * 2, _LONGEST_PAUSE)
                     self._has_news = True
         except asyncio.CancelledError:
-            error = closed_early(self.id)
+            self._go_idle(closed_early(self.id))
             raise
-        except Exception as raised:
-            error = raised
-            await self.callers.release_reservations(keeping_wanted=False)
-        finally:
-            self.task = None
-            self._move(State.IDLE)
-            self.rest(error or (closed_early(self.id) if self.services.is_closing else None))
+        except Exception as error:
+            try:
+                await self.callers.release_reservations(keeping_wanted=False)
+            finally:
+                self._go_idle(error)
+        else:
+            self._go_idle(closed_early(self.id) if self.services.is_closing else None)
+
+    def _go_idle(self, error: BaseException | None) -> None:
+        self.task = None
+        self._move(State.IDLE)
+        self.rest(error)
 
     async def _news_within(self, seconds: float) -> bool:
         self._nudge = asyncio.Event()
@@ -203,18 +207,23 @@ class SessionOwner:
                 else:
                     is_held_elsewhere = True
             self._move(State.FOLLOWING)
+        except GeneratorExit:  # its event loop was closed, which has ended the lease, and it is being collected
+            raise
         except BaseException as error:
             self._move(State.STALE)
+            await self._let_go()
             if not isinstance(error, LeaseLostError):
                 raise
             return True
-        finally:
-            with suppress(AgentError):  # an unreleased lease is freed by the store, and must not hide the first error
-                await log.release()
-                if log.is_broken:
-                    await log.load(log.stored)
+        await self._let_go()
         await callers.follow(is_held_elsewhere)
         return callers.need_lease() if is_held_elsewhere else callers.wait_behind_sender()
+
+    async def _let_go(self) -> None:
+        with suppress(AgentError):  # an unreleased lease is freed by the store, and must not hide the first error
+            await self.log.release()
+            if self.log.is_broken:
+                await self.log.load(self.log.stored)
 
     async def _serve(self) -> None:
         log, callers = self.log, self.callers

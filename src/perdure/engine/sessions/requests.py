@@ -208,13 +208,13 @@ async def stop(owner: SessionOwner, run_id: str, cause: e.Cause | None = None) -
 @asynccontextmanager
 async def attended(owner: SessionOwner, waiter: RunWaiter) -> AsyncIterator[None]:
     """For a run that lasts only as long as some caller waits for it."""
-    waiter.attends = True
+    waiter.attends, loop = True, asyncio.get_running_loop()
     try:
         yield
     finally:
         waiter.attends = False
         others = any(one.attends for one in owner.callers.of_run(waiter.run_id))
-        if not (waiter.is_done or owner.services.is_closing):
+        if not (waiter.is_done or owner.services.is_closing or loop.is_closed()):
             with suppress(AgentError):
                 if not others:
                     await stop(owner, waiter.run_id, "cancellation")

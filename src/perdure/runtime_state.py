@@ -5,16 +5,15 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from perdure.ports.model import Model
+from perdure.ports.model_settings import AgentConfig
+from perdure.tools.base import Tool
+from perdure.types.conversation import ConversationState
 from perdure.types.lifecycle import AgentState
 from perdure.types.messages import Message, StopReason
-from perdure.types.settings import AgentConfig, ThinkingLevel, require_count
-
-if TYPE_CHECKING:
-    from perdure.ports.model import Model
-    from perdure.tools.base import Tool
-    from perdure.types.conversation import ConversationState
+from perdure.types.settings import ThinkingLevel, require_count
 
 # The limit comes before the messages that it applies to.
 _FIELDS = (
@@ -45,7 +44,7 @@ class RuntimeState:
     ) -> None:
         self.system_prompt = system_prompt
         self.tools = list(tools)
-        self._messages = list(messages)
+        self.internal = list(messages)  # which an edit's two states share
         self.is_streaming = is_streaming
         self.stream_message = stream_message
         self.pending_tool_calls = set(pending_tool_calls)
@@ -59,7 +58,7 @@ class RuntimeState:
 
     @property
     def messages(self) -> list[Message]:
-        return self._messages
+        return self.internal
 
     @messages.setter
     def messages(self, messages: Iterable[Message]) -> None:
