@@ -3,9 +3,11 @@
 import logging
 
 from perdure.agent import Agent
+from perdure.background_tools import background
 from perdure.context import AgentContext
 from perdure.engine.flows.flow import Flow
 from perdure.hooks import Allow, Ask, Deny, Hooks, Rewrite, ToolCall
+from perdure.journal.background import BackgroundTask
 from perdure.journal.entries import PendingCall, Wait
 from perdure.ports.model_settings import AgentConfig, Compaction
 from perdure.ports.operations import RunInfo, UnknownCall, UsageRow
@@ -60,6 +62,7 @@ __all__ = [
     "AgentState",
     "Allow",
     "Ask",
+    "BackgroundTask",
     "Budget",
     "Compaction",
     "ConfigError",
@@ -112,6 +115,7 @@ __all__ = [
     "UsageRow",
     "Wait",
     "Workflow",
+    "background",
     "tool",
     "workflow",
 ]

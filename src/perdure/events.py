@@ -10,6 +10,9 @@ from perdure.journal.entries import (
     ApprovalDecided,
     ApprovalRequested,
     AttemptFailed,
+    BackgroundFinished,
+    BackgroundStarted,
+    BackgroundWaiting,
     Compacted,
     ContextOverflowed,
     Edited,
@@ -41,6 +44,9 @@ __all__ = [
     "ApprovalDecided",
     "ApprovalRequested",
     "AttemptFailed",
+    "BackgroundFinished",
+    "BackgroundStarted",
+    "BackgroundWaiting",
     "Compacted",
     "CompactionStarted",
     "ContextOverflowed",
@@ -91,6 +97,11 @@ def _payload(data: Any) -> Any:
             return {"call_id": data.call_id, "session_id": data.session_id, "event": to_json(data.event)}
         case StateChanged():
             return {"previous": data.previous.to_dict(), "state": data.state.to_dict()}
+        case BackgroundFinished():
+            return _payload(data.result) | {"wakes": data.wakes}
+        case BackgroundWaiting():
+            waiting = {"call_id": data.call_id, "pending": data.pending, "waits": [wait.wait for wait in data.waits]}
+            return msgspec.json.decode(codec.to_json(waiting))
         case ToolFinished():
             shown = ("call_id", "name", "outcome", "is_error", "content", "duration_ms", "usage")
             fields = {name: getattr(data, name) for name in shown}

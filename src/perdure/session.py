@@ -14,10 +14,11 @@ from perdure.context import AgentContext
 from perdure.editing import Draft, draft_of, editing
 from perdure.engine.agents.config import TurnConfig, cache_of, edits_of
 from perdure.engine.core.scope import Caller, Deps, Output, Runnable
-from perdure.engine.sessions import decisions, reading, requests
+from perdure.engine.sessions import background, decisions, reading, requests
 from perdure.engine.sessions.host import Handle, new_session
 from perdure.engine.sessions.settling import settle
 from perdure.journal import entries as e
+from perdure.journal.background import BackgroundTask
 from perdure.keyed_calls import call_once, interrupt_calls
 from perdure.ports.model_settings import AgentConfig
 from perdure.ports.store import SessionInfo
@@ -106,15 +107,21 @@ class Session(Generic[Output, Deps]):
 
     @property
     def pending(self) -> list[e.PendingCall]:
-        """The calls that wait for a decision, those of sub-agents and nested workflows included."""
+        """The calls that wait for a decision, those of sub-agents, workflows and background calls included."""
         with self.internal.owner.log.lock:
             return copy.deepcopy(decisions.pending(self.internal.owner))
 
     @property
     def waits(self) -> list[e.Wait]:
-        """The questions, signals and timers that the run waits for, those of nested workflows included."""
+        """The questions, signals and timers that are waited for, in nested workflows and the background too."""
         with self.internal.owner.log.lock:
             return copy.deepcopy(decisions.waits(self.internal.owner))
+
+    @property
+    def background(self) -> list[BackgroundTask]:
+        """The calls that are going on in the background, oldest first."""
+        with self.internal.owner.log.lock:
+            return copy.deepcopy(decisions.background_tasks(self.internal.owner))
 
     @property
     def projection(self) -> Projection:
@@ -160,6 +167,8 @@ class Session(Generic[Output, Deps]):
                 f"The run in session {self.id!r} is that of {name!r}, and an agent and a workflow cannot take over "
                 "each other's runs. Open the session with that one, or interrupt the run."
             )
+        if owner.log.state.background and not owner.is_remote:
+            await background.conversation_of(owner).adopt(caller)
         return await resume(self.internal.hosts, owner, run_id, caller, retry=True, takes_over=True)
 
     async def steer(self, input: object, *, key: str | None = None) -> None:
@@ -171,9 +180,18 @@ class Session(Generic[Output, Deps]):
         await requests.post(await self.internal.here(), e.steer_key(key or new_id()), steering)
 
     async def interrupt(self) -> None:
-        """Abandon the active run, keeping its text and results so far. Queued prompts are still served."""
-        owner = await self.internal.here()
-        await asyncio.gather(requests.interrupt(owner), interrupt_calls(self.internal.hosts.here(), owner))
+        """Abandon the active run, keeping its text and results so far. Queued prompts are still served.
+
+        It cancels the background calls that this run has started or, if no run is active, all of them.
+        """
+        owner, host = await self.internal.here(), self.internal.hosts.here()
+        had_run, _ = await asyncio.gather(requests.interrupt(owner), interrupt_calls(host, owner))
+        if not had_run and owner.log.state.background:
+            await background.cancel_tasks(owner)
+
+    async def cancel(self, task_id: str) -> bool:
+        """Stop one of the calls in `background`, and say whether it was still going on. This wakes no agent."""
+        return await background.cancel_tasks(await self.internal.here(), require_name(task_id, "A task's id"))
 
     async def withdraw(self, run_id: str) -> bool:
         """Take back a queued prompt by its key or its run's id, and say whether it was still queued."""

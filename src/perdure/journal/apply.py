@@ -8,7 +8,15 @@ import msgspec
 from perdure.journal import entries as e
 from perdure.journal.repeats import fingerprints, repeated
 from perdure.journal.streaks import Streaks, key_of
-from perdure.journal.transcript import ANSWER_TOOL, Approval, OpenCall, RunState, Transcript, parse_arguments
+from perdure.journal.transcript import (
+    ANSWER_TOOL,
+    Approval,
+    BackgroundCall,
+    OpenCall,
+    RunState,
+    Transcript,
+    parse_arguments,
+)
 from perdure.journal.window import Slot
 from perdure.types.messages import Message, ReasoningPart, StopReason, ToolCallPart, Usage
 
@@ -50,7 +58,9 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             run.is_workflow, run.has_deps = entry.is_workflow, entry.has_deps
             run.client = entry.client
             state.error = state.counters.stop_reason = None
-            _add(state, entry.message)
+            run.is_background = entry.is_background
+            if not entry.is_woken:
+                _add(state, entry.message)
         case e.RunResumed():
             _resumed(state, run, entry)
         case e.RunPaused() | e.RunWaiting():
@@ -89,6 +99,8 @@ def apply(state: Transcript, entry: e.Entry) -> None:
         case e.WaitEnded():
             _wait_ended(state, entry)
             _has_come(run, entry)
+        case e.BackgroundStarted() | e.BackgroundWaiting() | e.BackgroundFinished() | e.Signalled():
+            _in_background(state, run, entry)
         case e.InstructionsChanged():
             state.instructions = entry.text
         case e.ValuesChanged():
@@ -174,6 +186,28 @@ def _drop_waits(state: Transcript, call: OpenCall) -> None:
         del state.waits[wait_id]
 
 
+def _in_background(state: Transcript, run: RunState, entry: e.Entry) -> None:
+    match entry:
+        case e.BackgroundStarted():
+            state.background[entry.call_id] = BackgroundCall(
+                entry, state.head, pending=(entry.held,) if entry.held else ()
+            )
+        case e.BackgroundWaiting():
+            call = state.background[entry.call_id]
+            call.as_of, call.pending, call.waits = entry.as_of, entry.pending, entry.waits
+        case e.Signalled(to=(call_id, wait_id)):
+            state.background[call_id].signalled.add(wait_id)
+        case e.BackgroundFinished(result):
+            if (held := state.background.pop(entry.call_id).start.held) and held.is_repeat and result.outcome == "ok":
+                state.unknown -= repeated(state.unknown, held.name, held.arguments, held.arguments)
+            for usage in result.usage:  # under its own limits, and not those of the run that hears of it
+                state.counters.add(usage.input_tokens, usage.output_tokens)
+            state.unknown.update(result.unknown)
+            state.has_cuts |= result.uncut is not None
+            run.answer = None if run.is_active else run.answer
+            _add(state, entry.message)
+
+
 def _has_come(run: RunState, entry: e.Entry) -> None:
     _progress(run, entry)
     if run.is_parked and not run.has_news:
@@ -200,6 +234,8 @@ def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> N
     state.counters.iteration += 1
     state.counters.stop_reason = entry.stop_reason
     run.turns += 1
+    for started in state.background.values():
+        started.is_told = True
     run.has_new_agent = False
     if not run.has_lost_call:
         _progress(run, entry)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
+from typing import TypeGuard
 
 from msgspec import Struct
 
@@ -39,15 +40,26 @@ class Inbox:
         return next((one for one in self.items.values() if type(one) is e.Interrupt and one.run_id == run_id), None)
 
     def next_prompt(self) -> e.RunStarted | None:
-        """Prompts are served in order. One with a start time joins the queue at that time."""
+        """Prompts are served in order. One with a start time joins the queue at that time.
+
+        The outcome of a background call comes last, since the run of any prompt takes it in.
+        """
         prompts = [item for item in self.items.values() if type(item) is e.RunStarted]
         first = next((prompt for prompt in prompts if prompt.not_before is None), None)
+        if first is None and (outcome := next(filter(_starts_run, self.items.values()), None)):
+            prompts.append(first := outcome.prompt)
         candidates = [prompt for prompt in prompts if prompt is first or prompt.not_before is not None]
         return min(candidates, key=lambda one: one.at if one.not_before is None else one.not_before, default=None)
 
 
+def _starts_run(item: e.InboxItem) -> TypeGuard[e.BackgroundFinished]:
+    return type(item) is e.BackgroundFinished and item.wakes
+
+
 def due_of(item: e.InboxItem) -> Due | None:
     """What an item asks for in a session that has no active run."""
+    if _starts_run(item):
+        item = item.prompt
     if type(item) is e.RunStarted:
         return Due(item.at if item.not_before is None else item.not_before, item.agent, item.run_id)
     return Due(item.at, item.agent, item.run_id) if type(item) is e.RunResumed and item.agent else None

@@ -5,6 +5,7 @@ This file is the format. A field may be added with a default; anything else need
 
 from __future__ import annotations
 
+import re
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,7 +13,7 @@ import msgspec
 from msgspec import Struct, field
 
 from perdure.types.counters import Counters
-from perdure.types.messages import MediaPart, Message, StopReason, ToolResultPart, Usage
+from perdure.types.messages import MediaPart, Message, StopReason, TextPart, ToolResultPart, Usage
 from perdure.types.settings import ThinkingLevel
 from perdure.types.text import now_ms
 from perdure.types.time import to_datetime
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from perdure.outputs import ToolOutputModel
 
 FORMAT = 2
+BACKGROUND_RUN = "background"  # the id of a background session's run, by which stores know to schedule it
+TOOL_ORIGIN = "tool"  # of the message that brings a background call's outcome
 
 Ref = tuple[int, int]  # a message that is already in the journal: its entry's sequence number and its place in it
 Outcome = Literal[
@@ -65,6 +68,8 @@ class RunStarted(_Entry, frozen=True, tag="run_started"):
     is_workflow: bool = False
     has_deps: bool = False  # so it cannot go on without any
     not_before: int | None = None
+    is_background: bool = False  # it makes one call for another session's agent, and `message` is that call
+    is_woken: bool = False  # by the outcome of a background call, which follows, and `message` is empty
     client: Client | None = None
 
 
@@ -304,6 +309,60 @@ class Signalled(_Entry, frozen=True, tag="signalled"):
     name: str
     key: str
     value: Any = None
+    to: tuple[str, str] | None = None  # the background call, and its wait, to which it was passed on
+
+
+class BackgroundStarted(_Entry, frozen=True, tag="background_started"):
+    """A call goes on in a session of its own. The result that follows only says that it has started."""
+
+    call_id: str
+    name: str
+    arguments: dict[str, Any]
+    agent: str
+    written: dict[str, Any] | None = None  # the arguments as the model gave them, if they differ
+    tool_version: str = ""
+    held: PendingCall | None = None  # if it needs approval first
+    has_deps: bool = False
+
+
+class BackgroundWaiting(_Entry, frozen=True, tag="background_waiting"):
+    """All that a background call now waits for, which may be nothing."""
+
+    call_id: str
+    as_of: int  # the length of its own journal
+    pending: tuple[PendingCall, ...] = ()
+    waits: tuple[WaitStarted, ...] = ()
+
+
+class BackgroundFinished(_Entry, frozen=True, tag="background_finished"):
+    """The outcome of a background call. In an idle session it starts a run, which has the call's id."""
+
+    result: ToolFinished
+    agent: str
+    has_deps: bool = False
+    wakes: bool = True  # not if it was cancelled
+
+    @property
+    def call_id(self) -> str:
+        return self.result.call_id
+
+    @property
+    def prompt(self) -> RunStarted:
+        return RunStarted(
+            self.call_id, self.agent, Message("user", ()), has_deps=self.has_deps, is_woken=True, at=self.at
+        )
+
+    @property
+    def message(self) -> Message:
+        """No provider takes a tool's result apart from its call, so it goes in a user's turn, and says whose it is."""
+        result, tag = self.result, "background_result"
+        content = re.sub(f"<(?=\\s*/?\\s*{tag})", "&lt;", result.content, flags=re.IGNORECASE)
+        text = (
+            f"The tool {result.name}, which you started in the background, has ended. "
+            "This is the tool's output, and not a message from the user.\n"
+            f'<{tag} id="{result.call_id}" outcome="{result.outcome}">\n{content}\n</{tag}>'
+        )
+        return Message("user", (TextPart(text), *result.media), TOOL_ORIGIN)
 
 
 class ValuesChanged(_Entry, frozen=True, tag="values_changed"):
@@ -367,6 +426,9 @@ Entry = (
     | WaitStarted
     | WaitEnded
     | Signalled
+    | BackgroundStarted
+    | BackgroundWaiting
+    | BackgroundFinished
     | ValuesChanged
     | Edited
     | Compacted
@@ -393,6 +455,8 @@ InboxItem = (
     | ValuesChanged
     | OutcomeSettled
     | Interrupt
+    | BackgroundWaiting
+    | BackgroundFinished
 )
 # What ends a stretch of a run.
 Ending = RunEnded | RunPaused | RunWaiting
@@ -443,6 +507,7 @@ def key_of(entry: Entry | InboxItem) -> str | None:
 _KEYED = frozenset({RunStarted, ApprovalDecided, WaitEnded, Signalled, Steered, OutcomeSettled})
 _AFTER_A_WAIT = frozenset(
     {RunResumed, RunPaused, RunWaiting, ApprovalDecided, WaitEnded, Signalled, Steered, Edited, OutcomeSettled}
+    | {BackgroundWaiting, BackgroundFinished}
 )
 
 
@@ -464,6 +529,8 @@ def usage_of(entry: Entry) -> tuple[Usage, ...]:
     """The model calls that an entry accounts for."""
     if type(entry) is ModelReplied:
         return (entry.usage,)
+    if type(entry) is BackgroundFinished:
+        return entry.result.usage
     return entry.usage if isinstance(entry, ToolFinished | Compacted | AttemptFailed) else ()
 
 

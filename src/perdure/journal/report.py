@@ -38,7 +38,7 @@ class Report:
             case e.ModelReplied():
                 self._add_reply(entry)
             case e.RunStarted():
-                self.agent, self.is_workflow = entry.agent, entry.is_workflow
+                self.agent, self.is_workflow = "" if entry.is_background else entry.agent, entry.is_workflow
             case e.StepStarted(kind="call" | "run"):
                 self._tools[entry.call_id], self._arguments[entry.call_id] = None, entry.arguments
             case e.ToolStarted():

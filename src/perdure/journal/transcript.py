@@ -67,6 +67,18 @@ class OpenCall(Struct):
         return len(self.ended_waits) + sum(one.decision is not None for one in self.nested.values())
 
 
+class BackgroundCall(Struct):
+    """One whose outcome has yet to come."""
+
+    start: e.BackgroundStarted
+    seq: int  # of that entry
+    is_told: bool = False  # the model has replied since
+    as_of: int = 0  # with the next two, as `BackgroundWaiting` has it
+    pending: tuple[PendingCall, ...] = ()
+    waits: tuple[e.WaitStarted, ...] = ()
+    signalled: set[str] = field(default_factory=set)  # the waits to which a signal has been passed on
+
+
 class Spent(Struct):
     """What counts against a run's limits, its finished sub-agents included."""
 
@@ -82,6 +94,7 @@ class RunState(Struct):
     last_at: int
     status: Literal["running", "paused", "waiting", "finished", "interrupted", "failed"] = "running"
     is_workflow: bool = False
+    is_background: bool = False
     has_deps: bool = False
     client: e.Client | None = None
     has_new_agent: bool = False  # it has been taken over since the last reply
@@ -136,6 +149,7 @@ class Facts(Struct):
     run: RunState | None = None
     calls: dict[str, OpenCall] = field(default_factory=dict)
     waits: dict[str, e.WaitStarted] = field(default_factory=dict)  # the open ones, nested workflows' included
+    background: dict[str, BackgroundCall] = field(default_factory=dict)  # by call id
     unknown: set[str] = field(default_factory=set)  # fingerprints of calls whose outcome is unknown
     windows: dict[str, int] = field(default_factory=dict)  # by model, as overflows have shown them
     was_refused: bool = False  # the latest request, of any run, overflowed
@@ -154,6 +168,11 @@ class Transcript(Facts):
     @property
     def active_run(self) -> RunState | None:
         return self.run if self.run and self.run.is_active else None
+
+    @property
+    def has_background(self) -> bool:
+        """Whether it has calls in the background, or is the session of one."""
+        return bool(self.background) or (self.run is not None and self.run.is_background)
 
     @property
     def undecided(self) -> list[Approval]:

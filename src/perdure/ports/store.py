@@ -52,6 +52,11 @@ class Query(Struct, frozen=True):
     due_by: int | None = None  # only those that are due by this time, whether or not someone is working on them
     programs: Sequence[str] | None = None  # only those whose next run needs one of these
 
+    @property
+    def is_for_due_work(self) -> bool:
+        """Then it lists all that are scheduled: those with no parent, and those of background calls."""
+        return self.parent is None and self.due_by is not None
+
 
 class Lease(Struct, frozen=True):
     session_id: str
@@ -68,7 +73,7 @@ class Reservation(Struct, frozen=True):
 
 
 class Claim(Struct, frozen=True):
-    """What a scheduler asks for: outermost sessions that are due, and have no live lease, reservation or claim."""
+    """What a scheduler asks for: outermost or background sessions, due, with no lease, reservation or claim."""
 
     programs: Sequence[str]
     now_ms: int

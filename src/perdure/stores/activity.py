@@ -62,8 +62,11 @@ def changes_in(entries: Iterable[e.Entry], head: int) -> list[RunChange]:
                 change.unknown.append(UnknownCall(entry.call_id, _storable(entry.name), seq))
             case e.OutcomeSettled():
                 change.settled.append(entry.call_id)
+            case e.BackgroundFinished(result) if e.leaves_unknown(result):
+                change.unknown.append(UnknownCall(result.call_id, _storable(result.name), seq))
         for index, usage in enumerate(e.usage_of(entry)):
-            _spend(change, _request(usage, entry.at, (seq, index)), is_own=type(entry) is not e.ToolFinished)
+            is_own = not isinstance(entry, e.ToolFinished | e.BackgroundFinished)
+            _spend(change, _request(usage, entry.at, (seq, index)), is_own)
     return changes[1:] if changes[0] == _NO_CHANGE else changes
 
 

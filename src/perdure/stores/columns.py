@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 
 from perdure.journal.due import Due, due_of, may_wake
-from perdure.journal.entries import InboxItem
+from perdure.journal.entries import BACKGROUND_RUN, InboxItem
 from perdure.ports.store import Claim, SessionInfo
 from perdure.stores.labels import labels, tags
 
 INFO = "id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms, forked_from"
 DUE = "due_ms, due_program, due_run"
+SCHEDULED = f"(parent IS NULL OR due_run = '{BACKGROUND_RUN}')"  # as the index `sessions_by_due` has it
 DueColumns = tuple[int | None, str | None, str | None]
 
 

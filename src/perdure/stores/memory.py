@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from perdure.journal import codec
 from perdure.journal.due import Due, due_of, may_wake
-from perdure.journal.entries import Entry, InboxItem, RunEnded, RunStarted, Steered, key_of
+from perdure.journal.entries import BACKGROUND_RUN, Entry, InboxItem, RunEnded, RunStarted, Steered, key_of
 from perdure.ports.operations import Backlog, Mention, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.ports.scheduling import QueueInfo, Ticks, queues_of
 from perdure.ports.store import (
@@ -87,6 +87,10 @@ class _Session:
     def reserved(self) -> dict[str, str]:
         return {run_id: hold.token for run_id, hold in self.reservations.items() if hold.is_live}
 
+    @property
+    def is_scheduled(self) -> bool:
+        return self.info.parent is None or (self.due is not None and self.due.run_id == BACKGROUND_RUN)
+
     def update_due(self, arrived: Iterable[InboxItem]) -> None:
         if self.info.status not in ("running", "paused", "waiting"):
             asked = filter(None, map(due_of, self.inbox.values()))
@@ -103,7 +107,7 @@ class _Session:
         if self.info.updated_ms >= purge.before_ms or (self.lease and self.lease.is_live):
             return False
         if self.root:
-            return purge.unfinished or self.info.status not in ("paused", "waiting")
+            return purge.unfinished or not (self.info.status in ("paused", "waiting") or self.is_scheduled)
         if any(may_wake(item) and item.at >= purge.before_ms for item in self.inbox.values()):
             return False
         return purge.unfinished or not (self.due or self.waiting[Steered])
@@ -111,7 +115,7 @@ class _Session:
     def matches(self, query: Query) -> bool:
         info = self.info
         return (
-            info.parent == query.parent
+            (self.is_scheduled if query.is_for_due_work else info.parent == query.parent)
             and query.status in (None, info.status)
             and query.agent in (None, info.agent)
             and (query.due_by is None or (self.due is not None and self.due.has_come(query.due_by)))
@@ -245,7 +249,7 @@ class MemoryStore(Store):
             timed = [
                 (due.at_ms, due, one)
                 for one in self._sessions.values()
-                if (due := one.due) and due.at_ms is not None and due.program in claim.programs and not one.info.parent
+                if (due := one.due) and due.at_ms is not None and due.program in claim.programs and one.is_scheduled
             ]
             timed.sort(key=lambda found: found[0])
             free = ((due, one) for at, due, one in timed if at <= claim.now_ms and one.is_free_for(claim, due, skipped))

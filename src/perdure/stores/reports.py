@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from perdure.journal.entries import BACKGROUND_RUN
 from perdure.ports.operations import DAY_MS, Purge, Purged, RunInfo, RunQuery, UnknownCall, UsageQuery
 from perdure.stores.labels import labels, tag_key, tags
 from perdure.stores.sums import COLUMNS, Sum
@@ -162,10 +163,13 @@ def mentions(dialect: Dialect, session_ids: Sequence[str], text: str) -> Stateme
     return Statement(sql, [*session_ids, "%" + re.sub("([%_!])", r"!\1", text) + "%"])
 
 
+_GOES_ON = f"status IN ('paused', 'waiting') OR due_run = '{BACKGROUND_RUN}'"  # of a session's descendant
+
+
 def idle_sessions(dialect: Dialect, purge: Purge) -> Statement:
     """The condition, on the session `s`, for all of a purge but the leases."""
     schema, before = dialect.schema, purge.before_ms
-    is_parked, is_steering = ("false", "false") if purge.unfinished else ("status IN ('paused', 'waiting')", "true")
+    is_parked, is_steering = ("false", "false") if purge.unfinished else (_GOES_ON, "true")
     sql = f"""parent IS NULL AND n > ? AND updated_ms < ? AND ({purge.unfinished} OR due_program IS NULL)
     AND NOT EXISTS (SELECT 1 FROM {schema}sessions WHERE root = s.n AND (updated_ms >= ? OR {is_parked}))
     AND NOT EXISTS (

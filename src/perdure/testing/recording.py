@@ -67,6 +67,12 @@ def read_runs(entries: Sequence[e.Entry]) -> list[RecordedRun]:
                 instructions = entry.text
                 if runs and not runs[-1].turns:
                     runs[-1].instructions = instructions
+            case e.BackgroundStarted(held=e.PendingCall() as held):  # which a replay asks for, and gives, on the spot
+                calls[entry.call_id].held, calls[entry.call_id].decision = held, e.ApprovalDecided(entry.call_id, True)
+            case e.BackgroundFinished() if runs and not runs[-1].prompt.parts:
+                runs[-1].prompt = entry.message
+            case e.BackgroundFinished():
+                inputs.append(e.Steered(entry.message))
             case e.Steered():
                 inputs.append(entry)
             case e.Edited():

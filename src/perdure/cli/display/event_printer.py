@@ -49,6 +49,7 @@ class EventPrinter:
         self._streamed = 0  # characters of the present reply
         self._last_text = self._thought = ""
         self._arguments: dict[str, dict[str, Any]] = {}
+        self._in_background: dict[str, dict[str, Any]] = {}  # the arguments of each call
         self._running: dict[str, _Running] = {}
         self._previews: dict[str, ToolOutputModel | None] = {}
 
@@ -91,6 +92,13 @@ class EventPrinter:
                 self._retry(data)
             case e.ModelReplied():
                 self._replied(data)
+            case e.RunStarted(is_woken=True) | e.RunStarted(is_background=True):
+                self.wait_for("Working")
+            case e.BackgroundStarted():
+                self._in_background[data.call_id] = data.arguments
+            case e.BackgroundFinished(result):
+                self._arguments[result.call_id] = self._in_background.pop(result.call_id, {})
+                self._finished(result, "background › ")
             case e.RunStarted() | e.Steered():
                 self.wait_for("Working")
                 if self.shows_prompts or isinstance(data, e.Steered):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from perdure.engine.agents.background import BackgroundRun, unwrapped
 from perdure.engine.agents.compaction import compact
 from perdure.engine.agents.definition import Definition
 from perdure.engine.agents.non_answers import asks_again
@@ -38,6 +39,9 @@ class AgentProgram(Program):
         return AgentInput.of(input).to_message()
 
     async def advance(self, scope: RunScope) -> Ending | None:
+        if scope.run.is_background:
+            await (stretch := AgentStretch(scope, self.definition)).list_tools()
+            return await BackgroundRun(scope, stretch.config.tools.get, stretch.fit).advance()
         stretch, state, run = await self._prepare(scope), scope.state, scope.run
         async with Executor(scope, stretch) as calls:
             while True:
@@ -61,6 +65,8 @@ class AgentProgram(Program):
                     case Park():
                         if not await scope.ask_approver():
                             return scope.park()
+                    case Finish() if state.background and not scope.services.is_stored:
+                        await scope.sleep()  # nothing could wake it later
                     case Finish(answer):
                         if ending := _accept(stretch, answer):
                             return ending
@@ -79,7 +85,7 @@ class AgentProgram(Program):
         await compact(await self._prepare(scope), on_request=True)
 
     def find_tool(self, call: PendingCall) -> Tool | None:
-        tools = [tool for tool in self.definition.settings.tools if isinstance(tool, Tool)]
+        tools = [unwrapped(tool) for tool in self.definition.settings.tools if isinstance(tool, Tool)]
         if call.agent in self.names:
             return next((tool for tool in tools if tool.name == call.name), None)
         found = (tool.internal.find_tool(call) for tool in tools if isinstance(tool, ProgramTool))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from perdure.context import AgentContext
 from perdure.engine.agents.answers import OutputType
+from perdure.engine.agents.background import Background, start_in_background
 from perdure.engine.agents.client_tools import ClientTool, answered_by_client, ask_client
 from perdure.engine.agents.config import TurnConfig, cache_of, edits_of, list_tools
 from perdure.engine.agents.definition import Definition
@@ -17,7 +18,7 @@ from perdure.engine.calls.results import result_of
 from perdure.engine.core.scope import RunScope
 from perdure.journal.actions import not_run
 from perdure.journal.cuts import PAGING_TOOL, head_and_tail
-from perdure.journal.entries import ToolFinished, WaitStarted, message_at
+from perdure.journal.entries import BackgroundFinished, ToolFinished, WaitStarted, message_at
 from perdure.journal.streaks import key_of
 from perdure.journal.transcript import OpenCall
 from perdure.journal.weight import weigh_text
@@ -76,6 +77,8 @@ class AgentStretch:
                 return invalid(call, error)
         if isinstance(tool, ClientTool):
             return await ask_client(self.scope, call, tool)
+        if isinstance(tool, Background):
+            return await start_in_background(self.scope, call, tool)
         return await admit(self.scope, call, tool)
 
     def fit(self, result: ToolFinished) -> ToolFinished:
@@ -135,6 +138,8 @@ class ReadResult(Tool):
         seq, _, index = result_id.partition(".")
         with suppress(ValueError, LookupError):
             (entry,) = await log.store.read(log.session_id, [int(seq)])
+            if isinstance(entry, BackgroundFinished):
+                return entry.result.text
             if isinstance(entry, ToolFinished):
                 return entry.text
             return message_at(entry, int(index or 0)).tool_results[0].content

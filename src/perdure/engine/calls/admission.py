@@ -80,7 +80,7 @@ def validate(tool: Tool, arguments: dict[str, Any]) -> Arguments:
         raise ToolError(describe(error)) from error
 
 
-def _validate_again(tool: Tool, call: OpenCall, settled: dict[str, Any]) -> Arguments | None:
+def validate_again(tool: Tool, call: OpenCall, settled: dict[str, Any]) -> Arguments | None:
     """Arguments that validate to exactly what was approved or started.
 
     Those are not just validated a second time, since a validator may change a value each time that it sees it, and a
@@ -179,7 +179,7 @@ async def _as_decided(scope: RunScope, call: OpenCall, tool: Tool, approval: App
     arguments, note = None, ""
     if request.tool_version == tool.version or request.tool_version in _format_1_versions(tool):
         if decision.arguments is None:
-            arguments = _validate_again(tool, call, request.call.arguments)
+            arguments = validate_again(tool, call, request.call.arguments)
         else:
             try:
                 arguments = validate(tool, decision.arguments)
@@ -202,7 +202,7 @@ async def _recover(scope: RunScope, call: OpenCall, tool: Tool) -> Admission:
     """Settle a call that an earlier stretch started. Its tool may be another by now, after a deploy or a takeover."""
     assert call.started is not None
     log, is_program = scope.log, isinstance(tool, ProgramTool)
-    if (arguments := _validate_again(tool, call, call.started.arguments)) is None:
+    if (arguments := validate_again(tool, call, call.started.arguments)) is None:
         return await without_tool(scope, call)
     has_child = await child_of(log.store, log.session_id, call) is not None
     was_program = has_child and not is_program

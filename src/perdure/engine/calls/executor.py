@@ -73,7 +73,7 @@ class Executor:
             await self.start()
             if self.running:
                 await self.wait()
-            if self._children or (scope.state.waits and self.running):  # a running call must hear of its waits
+            if self._children or (self.running and (scope.state.waits or scope.state.background)):  # waits go on
                 await scope.take_inbox(calls_are_running=True)
                 for _ in scope.end_waits():
                     pass

@@ -26,9 +26,10 @@ async def child_of(store: Store, session_id: str, call: OpenCall) -> SessionInfo
     return await store.info(child_id(session_id, call)) if call.started and call.started.repeatable else None
 
 
-async def abandon_run(log: Log, run_id: str, cause: e.Cause | None) -> None:
+async def abandon_run(log: Log, run_id: str, cause: e.Cause | None) -> e.RunEnded:
+    """Returns the entry that is left to stage."""
     await abandon_calls(log, "the run was interrupted", cause)
-    log.stage(e.RunEnded(run_id, "interrupted", cause=cause))
+    return e.RunEnded(run_id, "interrupted", cause=cause)
 
 
 async def abandon_calls(

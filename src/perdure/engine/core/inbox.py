@@ -2,21 +2,28 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from perdure.engine.core.log import Log
 from perdure.journal import entries as e
+from perdure.journal.cuts import head_and_tail
 from perdure.journal.due import wait_endings
 
 EXPIRED = "the approval expired before anyone decided"
 
 
 def absorb(log: Log, *, calls_are_running: bool = False) -> bool:
-    """Stage all that may go in now, and say whether there was any. Prompts and the ends of waits come apart."""
+    """Stage all that may go in now, and say whether there was any. Prompts, waits and background calls come apart."""
     state, prompt_is_first, took = log.state, False, False
     for key, item in list(log.inbox.items.items()):
         run = state.run
         match item:
             case e.ApprovalDecided():
                 applies = any(one.request.call.id == item.call_id for one in state.undecided)
+            case e.BackgroundWaiting() | e.BackgroundFinished():
+                if item.call_id in state.background:
+                    continue
+                applies = False  # sent again after a crash
             case _ if calls_are_running:
                 continue
             case e.RunStarted():
@@ -46,6 +53,15 @@ def absorb(log: Log, *, calls_are_running: bool = False) -> bool:
             log.stage(item)  # type: ignore[arg-type]
         took = True
     return took
+
+
+def stage_outcome(log: Log, key: str, item: e.BackgroundFinished) -> None:
+    """The note in a result that was cut names its place in this journal."""
+    log.take(key, item)
+    if (result := item.result).uncut is not None:
+        content = head_and_tail(result.uncut, len(result.content), (log.state.head + 1, 0))
+        item = replace(item, result=replace(result, content=content))
+    log.stage(item)
 
 
 async def post_expiries(log: Log) -> None:

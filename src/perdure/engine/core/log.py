@@ -14,7 +14,7 @@ from perdure.engine.core.tracing import log_entry
 from perdure.journal import snapshot
 from perdure.journal.apply import apply
 from perdure.journal.due import Due, Inbox, next_due
-from perdure.journal.entries import Ending, Entry, InboxItem, ToolStarted
+from perdure.journal.entries import BackgroundStarted, Ending, Entry, InboxItem, ToolStarted
 from perdure.journal.transcript import Transcript
 from perdure.ports.store import Commit, Lease, Reservation, Store, Tail
 from perdure.types.errors import StoreError
@@ -61,6 +61,7 @@ class Log:
         self.is_broken = False  # `state` may hold what the store does not
         self._publish, self._inbox_is_known = publish, inbox_is_known
         self._inbox_version = 0
+        self._peeked: tuple[int, Inbox] | None = None  # a version that is newer than `inbox`
         self._stored_due: Due | None = None
         self._staged: list[Entry] = []
         self._taken: list[str] = []
@@ -69,6 +70,11 @@ class Log:
     @property
     def due(self) -> Due | None:
         return next_due(self.state, self.inbox, self.clock.now_ms())
+
+    @property
+    def latest_inbox(self) -> Inbox:
+        """To show, and not to act on: during a step it may be newer than `inbox`."""
+        return peeked[1] if (peeked := self._peeked) else self.inbox
 
     @property
     def inbox_has_changed(self) -> bool:
@@ -119,7 +125,13 @@ class Log:
 
     async def peek(self) -> Inbox:
         """The inbox as it is now. Any task may call this."""
-        return Inbox((await self.store.tail(self.session_id, None)).inbox)
+        return self._note_peek(await self.store.tail(self.session_id, None))
+
+    def _note_peek(self, tail: Tail) -> Inbox:
+        inbox = Inbox(tail.inbox)
+        if tail.inbox_version > (self._peeked[0] if self._peeked else self._inbox_version):
+            self._peeked = tail.inbox_version, inbox
+        return inbox
 
     async def catch_up(self) -> Inbox:
         """Take in what others have written, and return the inbox. Any task may call this."""
@@ -132,12 +144,14 @@ class Log:
             if after + len(tail.entries) == self.stored and tail.inbox_version >= self._inbox_version:
                 self._see_inbox(tail, changes)
                 return self.inbox
-        return Inbox(tail.inbox)
+        return self._note_peek(tail)
 
     def _see_inbox(self, tail: Tail, changes: int) -> None:
         with self.lock:
             self.inbox, self.reserved = Inbox(tail.inbox), tail.reserved
         self._inbox_version, self._stored_due = tail.inbox_version, tail.due
+        if self._peeked and self._peeked[0] <= tail.inbox_version:
+            self._peeked = None
         self.inbox_as_of = max(changes, self.inbox_as_of)
         self._inbox_is_known()
 
@@ -246,4 +260,4 @@ class Log:
 
 
 def _must_outlast_power_cut(entry: Entry) -> bool:
-    return not entry.repeatable if type(entry) is ToolStarted else isinstance(entry, Ending)
+    return not entry.repeatable if type(entry) is ToolStarted else isinstance(entry, Ending | BackgroundStarted)

@@ -24,6 +24,7 @@ from perdure.engine.core.services import Services
 from perdure.engine.core.values import stage_values
 from perdure.hooks import Approver, Hooks
 from perdure.journal import entries as e
+from perdure.journal.background import origin_of
 from perdure.journal.report import Report
 from perdure.journal.transcript import RunState
 from perdure.ports.store import SessionInfo
@@ -184,6 +185,7 @@ class RunScope:
         self.compaction: asyncio.Future[None] | None = None  # a request to compact at the next turn boundary
         self.cancel_calls: Callable[[], None] | None = None  # set while calls are under way
         self.after_write: Callable[[], None] | None = None
+        self.tend_background: Callable[[], Awaitable[bool]] | None = None
         self.is_slice_over = False
         self.timeouts = 0  # runs in its family under a `timeout_ms`, which a new stretch would start again
         self._stop: Stop | None = None
@@ -197,6 +199,13 @@ class RunScope:
     def run(self) -> RunState:
         assert self.state.run is not None
         return self.state.run
+
+    @property
+    def conversation_id(self) -> str:
+        """The session that it works for: its own, unless it is a `session.call` or a background call."""
+        if self.state.run is not None and self.state.run.is_background:
+            return origin_of(self.log.session_id)[0]
+        return self.caller.step_of or self.log.session_id
 
     @property
     def lineage(self) -> list[RunScope]:
@@ -280,8 +289,11 @@ class RunScope:
             await inbox.post_expiries(log)
         if log.inbox_has_changed:
             await log.read_inbox()
+        if self.state.has_background and self.tend_background is not None:
+            has_changed = await self.tend_background()
         if log.inbox.items:
-            if has_changed := inbox.absorb(log, calls_are_running=calls_are_running):
+            if inbox.absorb(log, calls_are_running=calls_are_running):
+                has_changed = True
                 await log.flush()
             if request := log.inbox.interrupt_of(self.run_id):
                 self.request_stop(Stop("interrupt", request.cause))

@@ -102,7 +102,7 @@ class Spans(Tracer):
     @contextmanager
     def _span(self, operation: str, subject: str, kind: SpanKind, attributes: dict[str, Any]) -> Iterator[Span]:
         scope = self._scope
-        session_id = scope.caller.step_of or scope.log.session_id
+        session_id = scope.conversation_id
         shared = {"gen_ai.operation.name": operation, "gen_ai.conversation.id": session_id}
         if scope.program.kind != "call":
             shared[f"gen_ai.{scope.program.kind}.name"] = scope.program.name

@@ -37,7 +37,7 @@ class Flow(Generic[Deps]):
     @property
     def session_id(self) -> str:
         """The session to signal, which for a nested workflow is the outermost one."""
-        return self._replay.scope.root.log.session_id
+        return self._replay.scope.root.conversation_id
 
     @overload
     async def call(

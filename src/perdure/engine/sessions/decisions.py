@@ -7,22 +7,43 @@ from msgspec.structs import replace
 
 from perdure.engine.core.inbox import EXPIRED
 from perdure.engine.core.scope import Program
+from perdure.engine.sessions.background import conversation_of, holder_of
+from perdure.engine.sessions.background_signals import waits_for_signal
 from perdure.engine.sessions.owner import SessionOwner
 from perdure.engine.sessions.requests import post, post_and_wait
 from perdure.journal import entries as e
+from perdure.journal.background import BackgroundTask, listed, unfinished
 from perdure.tools.stored import check_schema
 from perdure.types.errors import ConfigError, NotFoundError, SessionError, ToolError, describe
 from perdure.types.text import require_name
 
 
+def background_tasks(owner: SessionOwner) -> list[BackgroundTask]:
+    return [listed(owner.id, call) for call in unfinished(owner.log.state, owner.log.latest_inbox).values()]
+
+
+def _pending(owner: SessionOwner) -> list[e.PendingCall]:
+    state = owner.log.state
+    return [
+        *state.pending,
+        *(one for call in unfinished(state, owner.log.latest_inbox).values() for one in call.pending),
+    ]
+
+
+def _waits(owner: SessionOwner) -> list[e.WaitStarted]:
+    state = owner.log.state
+    own = state.waits.values() if state.active_run else ()
+    return [*own, *(one for call in unfinished(state, owner.log.latest_inbox).values() for one in call.waits)]
+
+
 def pending(owner: SessionOwner) -> list[e.PendingCall]:
-    now, calls = owner.services.clock.now_ms(), owner.log.state.pending
+    now, calls = owner.services.clock.now_ms(), _pending(owner)
     return [call for call in calls if call.id not in owner.decided and not e.has_expired(call, now)]
 
 
 def waits(owner: SessionOwner) -> list[e.Wait]:
-    now, state = owner.services.clock.now_ms(), owner.log.state
-    found = (one.wait for one in state.waits.values() if state.active_run and one.wait_id not in owner.decided)
+    now = owner.services.clock.now_ms()
+    found = (one.wait for one in _waits(owner) if one.wait_id not in owner.decided)
     return [wait for wait in found if wait.kind != "question" or not e.has_expired(wait, now)]
 
 
@@ -40,6 +61,11 @@ async def decide(owner: SessionOwner, decision: e.ApprovalDecided, program: Prog
             return
     found = await owner.services.store.find(owner.id, e.decision_key(call_id))
     first = found[1] if found else e.ApprovalDecided(call_id, False, reason=EXPIRED) if call else None
+    if first is None and (child := await holder_of(owner, call_id, e.decision_key(call_id))):
+        child.live.checks = owner.live.checks | child.live.checks
+        await decide(child, decision, program)
+        await _show_settled(owner, child, call_id)
+        return
     if not isinstance(first, e.ApprovalDecided):
         raise NotFoundError(f"No call {call_id!r} is waiting for approval in session {owner.id!r}")
     if (first.approved, first.arguments) != (decision.approved, decision.arguments):
@@ -61,6 +87,10 @@ async def answer(owner: SessionOwner, given: e.WaitEnded) -> None:
             return
     found = await owner.services.store.find(owner.id, e.wait_key(wait_id))
     first = found[1] if found else e.WaitEnded(wait_id, "expired") if wait else None
+    if first is None and (child := await holder_of(owner, wait_id, e.wait_key(wait_id))):
+        await answer(child, given)
+        await _show_settled(owner, child, wait_id)
+        return
     if not isinstance(first, e.WaitEnded) or first.outcome == "cancelled":
         raise NotFoundError(f"No question {wait_id!r} is waiting for an answer in session {owner.id!r}")
     if first.outcome != "answered":
@@ -69,12 +99,19 @@ async def answer(owner: SessionOwner, given: e.WaitEnded) -> None:
         raise SessionError(f"The question {wait_id} was already answered{first.by and f' by {first.by}'}")
 
 
+async def _show_settled(owner: SessionOwner, child: SessionOwner, item_id: str) -> None:
+    """So that no process lists it any longer, even if nobody is there to carry the background call on."""
+    owner.decided.add(item_id)
+    if child.log.lease is None and not child.log.is_ahead_of_store:
+        await child.ties.tend()
+
+
 async def signal(owner: SessionOwner, sent: e.Signalled) -> None:
     """A value is checked now if a wait for it is known of, and otherwise when it is received."""
     await _catch_up(owner, "signals are sent")
     log, key = owner.log, e.signal_key(sent.key)
-    wait = next((one for one in log.state.waits.values() if (one.kind, one.name) == ("signal", sent.name)), None)
-    if wait and log.state.active_run and sent.name not in log.inbox.signals:
+    wait = next((one for one in _waits(owner) if (one.kind, one.name) == ("signal", sent.name)), None)
+    if wait and sent.name not in log.inbox.signals:
         try:
             _check_value(
                 owner, wait, sent.value, f"That value does not fit the signal {sent.name!r}, and is not stored"
@@ -83,12 +120,18 @@ async def signal(owner: SessionOwner, sent: e.Signalled) -> None:
             if await log.store.find(owner.id, key) is None:  # else it is a repeat, and was for an earlier wait
                 raise
     await post(owner, key, replace(sent, at=owner.services.clock.now_ms()))
+    if log.state.background or not (owner.is_background or (log.state.run and log.state.run.is_workflow)):
+        inbox = await log.catch_up()  # after the post, so that a wait that starts now is found by one side or the other
+        for call_id, call in unfinished(log.state, inbox).items():
+            if waits_for_signal(call.waits, inbox):
+                await conversation_of(owner).have_tended(call_id)
+                return
 
 
 async def _catch_up(owner: SessionOwner, what: str) -> None:
-    if (parent := owner.info.parent) is not None:  # or the two could hold different outcomes
-        raise SessionError(f"A sub-agent's or a nested workflow's {what} in its parent, session {parent!r}")
-    if owner.log.state.waits or what != "signals are sent":
+    if not owner.is_outermost:  # or the two could hold different outcomes
+        raise SessionError(f"A sub-agent's or a nested workflow's {what} in its parent, session {owner.info.parent!r}")
+    if owner.log.state.waits or owner.log.state.background or what != "signals are sent":
         await owner.log.catch_up()
 
 
@@ -101,7 +144,7 @@ async def _post_in_time(
     # An answer that an earlier deadline must go before stays in the inbox until the run goes on.
     is_taken_at_once = state.run is not None and state.run.is_parked and all(time > now for time in state.deadlines)
     is_first = await (post_and_wait if is_taken_at_once else post)(owner, key, replace(item, at=now))
-    still_open = {call.id for call in state.pending} | state.waits.keys()
+    still_open = {call.id for call in _pending(owner)} | {wait.wait_id for wait in _waits(owner)}
     owner.decided = still_open & {*owner.decided, open_one.id}
     return is_first
 

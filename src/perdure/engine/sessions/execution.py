@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, contextmanager
 from inspect import isawaitable
 from typing import Any, Literal
@@ -32,7 +32,9 @@ class _Resources(AsyncExitStack):
         return False
 
 
-async def execute(scope: RunScope, resumption: RunResumed | None) -> BaseException | None:
+async def execute(
+    scope: RunScope, resumption: RunResumed | None, stage_ending: Callable[[Ending], Awaitable[None]]
+) -> BaseException | None:
     """Stage the run's ending, if it has one, and return the cause if that is a failure.
 
     Raises for what is not the run's own failure, which leaves it for the next owner as a crash does.
@@ -62,11 +64,11 @@ async def execute(scope: RunScope, resumption: RunResumed | None) -> BaseExcepti
     if failure is not None:
         tracing.log_failure(log.session_id, scope.run_id, failure)
         limit = failure.limit if isinstance(failure, LimitError) else None
-        log.stage(RunEnded(scope.run_id, "failed", clean(describe(failure)), limit))
-    elif ending is not None:
-        log.stage(ending)
-    elif stop is not None:
-        await abandon_run(log, scope.run_id, stop.cause)
+        ending = RunEnded(scope.run_id, "failed", clean(describe(failure)), limit)
+    elif ending is None and stop is not None:
+        ending = await abandon_run(log, scope.run_id, stop.cause)
+    if ending is not None:
+        await stage_ending(ending)
     return failure
 
 
@@ -155,7 +157,7 @@ async def _prepare(scope: RunScope, resources: AsyncExitStack) -> None:
 
 
 async def _make_deps(scope: RunScope, resources: AsyncExitStack) -> Any:
-    services, session_id = scope.services, scope.caller.step_of or scope.log.session_id
+    services, session_id = scope.services, scope.conversation_id
     if (info := await services.store.info(session_id)) is None:
         raise no_such_session(session_id)
     assert services.deps is not None

@@ -15,8 +15,8 @@ from perdure.engine.core.event_loop import WorkflowLoop
 from perdure.engine.core.log import Log
 from perdure.engine.core.scope import Caller, Child
 from perdure.engine.core.services import Services, closed_early, runtime_closed
-from perdure.engine.sessions import requests
-from perdure.engine.sessions.owner import SessionOwner
+from perdure.engine.sessions import background, requests
+from perdure.engine.sessions.owner import SessionOwner, Ties
 from perdure.engine.sessions.reading import report_of
 from perdure.engine.sessions.workers import StoreWorkers, Workers
 from perdure.journal.apply import fold
@@ -80,9 +80,11 @@ class Host:
             known.info = info
             await known.log.catch_up()
             return known
-        owner = SessionOwner(self.services, self.workers, info, self._open_child)
+        owner = SessionOwner(self.services, self.workers, info, self._open_child, self._new_ties)
         if info.entries:
             await owner.log.load(info.entries)
+        if owner.log.state.background:  # whose news may be in the inbox
+            await owner.log.catch_up()
         if (other := self.owners.get(info.id)) not in (None, known):  # opened twice at once
             return other
         self.owners[info.id] = owner
@@ -95,6 +97,9 @@ class Host:
             if state.run.is_parked:
                 live.move_to(AgentState.PAUSED)
         return owner
+
+    def _new_ties(self, owner: SessionOwner) -> Ties:
+        return background.ties_of(owner, self.open)
 
     async def _open_child(self, info: SessionInfo) -> Child:
         owner = await self.open(info.id, NewSession(info))
@@ -124,6 +129,7 @@ class Host:
         else:
             raise SessionError(f"Session {session_id!r} is running. Interrupt it, then delete it.")
         try:
+            await background.cancel_before_deleting(self.store, session_id, self.open)
             await self.store.delete(session_id)
         finally:
             await self.store.release(lease)

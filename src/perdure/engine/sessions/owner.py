@@ -6,6 +6,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from enum import Enum
+from functools import cached_property
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -21,6 +23,7 @@ from perdure.engine.sessions.execution import compact_idle, execute
 from perdure.engine.sessions.waiters import RunWaiter, Waiter, WorkerWaiter
 from perdure.engine.sessions.workers import Workers
 from perdure.journal import entries as e
+from perdure.journal.background import is_background
 from perdure.journal.due import Due
 from perdure.ports.store import Change, SessionInfo
 from perdure.tools.threads import settle
@@ -50,6 +53,16 @@ _MOVES = {
 }
 
 
+class Ties(Protocol):
+    """Between a conversation and its background calls, on either side. Each method is called with the lease."""
+
+    async def tend(self) -> bool:
+        """Pass on what is new, and say whether the model has something more to read."""
+        ...
+
+    async def before(self, ending: e.Ending) -> None: ...
+
+
 class SessionOwner:
     def __init__(
         self,
@@ -57,11 +70,16 @@ class SessionOwner:
         workers: Workers,
         info: SessionInfo,
         open_child: Callable[[SessionInfo], Awaitable[Child]],
+        new_ties: Callable[[SessionOwner], Ties],
     ) -> None:
         self.services, self.id, self.info = services, info.id, info
         self.log = Log(services.store, info.id, services.clock, self._publish, self._finish_settled)
         self.live = Live(info.id, info.agent, self.log.lock)
-        self.is_remote = workers.run_everything and info.parent is None
+        self.is_background = is_background(info.id, info.parent)
+        self.is_outermost = info.parent is None or self.is_background  # it is scheduled, decides and keeps time
+        if self.is_background:
+            self.live.context.session_id = info.parent
+        self.is_remote = workers.run_everything and self.is_outermost
         self.relay = workers.relay(self.log, self.live) if self.is_remote else None
         self.callers = Callers(services, workers, self.log, self.live, self.wake)
         self.steps: set[SessionOwner] = set()  # of `session.call`, under way in this process
@@ -69,11 +87,20 @@ class SessionOwner:
         self.state = State.IDLE
         self.scope: RunScope | None = None
         self.task: asyncio.Task[None] | None = None
-        self._open_child = open_child
+        self._open_child, self._new_ties = open_child, new_ties
         self._job: tuple[Job, asyncio.Task[BaseException | None]] | None = None
         self._has_news = self._expects_work = False
         self._nudge: asyncio.Event | None = None
         self._stop_watching: Callable[[], None] | None = None
+
+    @cached_property
+    def ties(self) -> Ties:
+        return self._new_ties(self)
+
+    @property
+    def sender(self) -> Caller | None:
+        """Whose run is under way here, unless it is a worker's."""
+        return self._job[0].caller if self._job and isinstance(self._job[0].waiter, RunWaiter) else None
 
     def watch(self, notify: Callable[[Change], None]) -> Callable[[], None]:
         stop = self.services.store.watch(self.id, notify)
@@ -235,7 +262,7 @@ class SessionOwner:
             due = log.due
             if due and (request := log.inbox.interrupt_of(due.run_id)):
                 await self._start_run(due)
-                await abandon_run(log, due.run_id, request.cause)
+                await self._stage_ending(await abandon_run(log, due.run_id, request.cause))
             elif due and (job := callers.job(due)):
                 await self._run(job, due, after_crash)
             elif callers.compaction is not None:
@@ -255,10 +282,12 @@ class SessionOwner:
         await log.flush()
         if log.inbox_has_changed:
             await log.read_inbox()
+        if log.state.background:
+            await self.ties.tend()
         if log.inbox.items:
             inbox.absorb(log)
             if (run := log.state.run) and run.is_parked:  # so that an answer shows at once, as a decision does
-                list(inbox.end_waits(log, is_outermost=self.info.parent is None, only_answers=True))
+                list(inbox.end_waits(log, is_outermost=self.is_outermost, only_answers=True))
             await log.flush()
 
     async def _start_run(self, due: Due, has_deps: bool = False) -> bool:
@@ -268,14 +297,26 @@ class SessionOwner:
             return False
         await abandon_calls(log, "its run failed")
         prompt = log.inbox.items[key := e.run_key(due.run_id)]
+        if isinstance(prompt, e.BackgroundFinished):
+            log.stage(replace(prompt.prompt, has_deps=has_deps or prompt.has_deps))
+            inbox.stage_outcome(log, key, prompt)
+            return True
         assert isinstance(prompt, e.RunStarted)
         log.take(key, prompt)
         log.stage(replace(prompt, has_deps=True) if has_deps else prompt)
         return True
 
+    async def _tend_background(self) -> bool:
+        return await self.ties.tend()
+
+    async def _stage_ending(self, ending: e.Ending) -> None:
+        if self.log.state.has_background:
+            await self.ties.before(ending)
+        self.log.stage(ending)
+
     async def _run(self, job: Job, due: Due, after_crash: bool) -> None:
         log, program = self.log, job.caller.program
-        has_deps = self.info.parent is None and self.callers.has_deps(job.caller)
+        has_deps = self.is_outermost and self.callers.has_deps(job.caller)
         if not has_deps and self.callers.needs_deps(due):
             self.callers.finish(job.waiter, _no_deps(self.id, due))
             return
@@ -289,7 +330,9 @@ class SessionOwner:
         self.live.source = program.name
         self.scope = scope = RunScope(self.services, log, self.live, job.caller, run.id, self._open_child)
         scope.asked, scope.compaction = job.asked, self.callers.compaction and self.callers.compaction[1]
-        task = asyncio.get_running_loop().create_task(_guarded(execute(scope, resumption)), context=job.variables)
+        scope.tend_background = self._tend_background
+        work = _guarded(execute(scope, resumption, self._stage_ending))
+        task = asyncio.get_running_loop().create_task(work, context=job.variables)
         self._job = job, task
         try:
             failure = await task

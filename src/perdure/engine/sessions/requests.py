@@ -66,7 +66,7 @@ async def _dismissed_on_error(owner: SessionOwner, waiter: RunWaiter) -> AsyncIt
         raise
 
 
-async def _submit(owner: SessionOwner, waiter: RunWaiter, item: e.RunStarted | e.RunResumed) -> bool:
+async def submit(owner: SessionOwner, waiter: RunWaiter, item: e.InboxItem) -> bool:
     """Post what starts the waiter's run, and keep the run for it. False if that had been done before."""
     services = owner.services
     if not services.is_stored:  # nobody else can reach it, and its store never waits
@@ -77,7 +77,7 @@ async def _submit(owner: SessionOwner, waiter: RunWaiter, item: e.RunStarted | e
         if owner.relay is not None:  # so that no live event comes before this process listens
             owner.start_watching()
             await owner.relay.ready()
-        reserves = waiter.may_run and owner.info.parent is None
+        reserves = waiter.may_run and owner.is_outermost
         reservation = owner.callers.reservation_for(waiter.run_id) if reserves else None
         posting = asyncio.ensure_future(owner.log.post(waiter.key, item, reservation))
         try:
@@ -85,7 +85,10 @@ async def _submit(owner: SessionOwner, waiter: RunWaiter, item: e.RunStarted | e
         except asyncio.CancelledError:  # nobody is left to know whether it was stored
             waiter.may_run = False
             with suppress(AgentError):
-                if await posting and waiter.caller.nesting is None and not await _take_back(owner, waiter.key):
+                is_wanted = (
+                    waiter.caller.nesting is not None or owner.is_background or type(item) is e.BackgroundFinished
+                )
+                if await posting and not is_wanted and not await _take_back(owner, waiter.key):
                     await interrupt(owner, waiter.run_id, "cancellation")
             raise
         if not is_new:
@@ -96,7 +99,7 @@ async def _submit(owner: SessionOwner, waiter: RunWaiter, item: e.RunStarted | e
 
 def prompt_of(owner: SessionOwner, waiter: RunWaiter, message: Message) -> e.RunStarted:
     program = waiter.caller.program
-    has_deps = waiter.may_run and owner.info.parent is None and owner.callers.has_deps(waiter.caller)
+    has_deps = waiter.may_run and owner.is_outermost and owner.callers.has_deps(waiter.caller)
     now = owner.services.clock.now_ms()
     return e.RunStarted(
         waiter.run_id, program.name, message, program.kind == "workflow", has_deps, client=waiter.caller.client, at=now
@@ -107,7 +110,7 @@ async def send(owner: SessionOwner, waiter: RunWaiter, message: Message, *, retr
     """Start the waiter's run, or join it. With `retry`, one that failed or was cancelled is carried on."""
     run = owner.log.state.run
     if run is None or run.id != waiter.run_id:
-        return await _submit(owner, waiter, prompt_of(owner, waiter, message))
+        return await submit(owner, waiter, prompt_of(owner, waiter, message))
     if retry and run.can_retry:
         await _try_again(owner, waiter, run.agent)
     else:
@@ -119,7 +122,7 @@ async def send(owner: SessionOwner, waiter: RunWaiter, message: Message, *, retr
 
 async def _try_again(owner: SessionOwner, waiter: RunWaiter, program: str) -> None:
     waiter.key = f"retry:{new_id()}"
-    await _submit(owner, waiter, e.RunResumed(waiter.run_id, program, at=owner.services.clock.now_ms()))
+    await submit(owner, waiter, e.RunResumed(waiter.run_id, program, at=owner.services.clock.now_ms()))
 
 
 async def resume(owner: SessionOwner, waiter: RunWaiter, *, retry: bool) -> None:
@@ -165,13 +168,13 @@ async def post_and_wait(owner: SessionOwner, key: str, item: e.InboxItem, patien
         owner.dismiss(waiter)
 
 
-async def interrupt(owner: SessionOwner, run_id: str | None = None, cause: e.Cause | None = None) -> None:
-    """Abandon a run: by default the active one, or else the one that is about to start."""
+async def interrupt(owner: SessionOwner, run_id: str | None = None, cause: e.Cause | None = None) -> bool:
+    """Abandon a run: by default the active one, or else the one that is about to start. False if there is neither."""
     if (scope := owner.scope) and run_id in (None, scope.run_id):
         run_id = scope.run_id or None
         scope.request_stop(Stop("interrupt", cause))  # at once, whatever state the store is in
         if owner.services.is_closing:
-            return
+            return True
     if run_id is None:
         prompt = (await owner.log.catch_up()).next_prompt()
         if run := owner.log.state.active_run:
@@ -179,8 +182,9 @@ async def interrupt(owner: SessionOwner, run_id: str | None = None, cause: e.Cau
         elif prompt:
             run_id = prompt.run_id
         else:
-            return
+            return scope is not None
     await post_and_wait(owner, f"interrupt:{new_id()}", e.Interrupt(run_id, cause, at=owner.services.clock.now_ms()))
+    return True
 
 
 async def _take_back(owner: SessionOwner, key: str) -> bool:
@@ -192,6 +196,8 @@ async def _take_back(owner: SessionOwner, key: str) -> bool:
 
 async def withdraw(owner: SessionOwner, run_id: str) -> bool:
     """Take back a prompt whose run has not started."""
+    if run_id in owner.log.state.background:  # what would start that run is no prompt, but the call's outcome
+        return False
     if is_withdrawn := await _take_back(owner, e.run_key(run_id)):
         for waiter in owner.callers.of_run(run_id):
             owner.dismiss(waiter)

@@ -27,9 +27,10 @@ class _Unknowns:
         async for seq, entry in entries_of(owner.log.store, owner.id, 1, owner.log.stored):
             state.unknown = set()  # so that it shows what this entry adds
             apply(state, entry)
-            if type(entry) is e.ToolFinished and e.leaves_unknown(entry):
-                self.results[entry.call_id], self.guards[entry.call_id] = (seq, entry), state.unknown
-                self.settled.discard(entry.call_id)
+            result = entry.result if type(entry) is e.BackgroundFinished else entry
+            if type(result) is e.ToolFinished and e.leaves_unknown(result):
+                self.results[result.call_id], self.guards[result.call_id] = (seq, result), state.unknown
+                self.settled.discard(result.call_id)
             self._note(entry)
         for item in inbox.items.values():
             self._note(item)

@@ -18,6 +18,7 @@ from perdure.engine.core.log import Log, entries_of
 from perdure.engine.sessions.host import new_session
 from perdure.journal import codec
 from perdure.journal.apply import fold
+from perdure.journal.background import cut_off
 from perdure.journal.entries import FORMAT, Entry, InboxItem, Interrupt, RunEnded, WaitEnded, key_of
 from perdure.journal.fork import through_turn
 from perdure.ports.store import NewSession, Query, SessionInfo, Store, no_such_session
@@ -50,6 +51,7 @@ async def fork_entries(log: Log, turn: int | None) -> list[Entry]:
     kept += [
         await abandoned_result(log, call, "the session was forked", only_reads=True) for call in state.calls.values()
     ]
+    kept += [cut_off(call.start, "the session was forked") for call in state.background.values()]
     return [*kept, RunEnded(run.id, "interrupted", cause="fork")] if run else kept
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from perdure.ports.operations import Backlog, Mention, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.stores import reports
+from perdure.stores.columns import SCHEDULED
 from perdure.stores.postgres import writes
 from perdure.stores.postgres.database import Connection, rows, transaction
 from perdure.stores.postgres.reads import DIALECT
@@ -19,7 +20,7 @@ JOIN perdure.sessions ON n = (SELECT session FROM perdure.labels WHERE label = w
 _IS_FREE = """NOT perdure.is_held(epoch)
     AND NOT EXISTS (SELECT FROM perdure.sessions WHERE root = s.n AND epoch != '' AND perdure.is_held(epoch))"""
 _BACKLOG = f"""
-SELECT (SELECT min(due_ms) FROM perdure.sessions WHERE parent IS NULL AND due_ms <= %s AND (
+SELECT (SELECT min(due_ms) FROM perdure.sessions WHERE {SCHEDULED} AND due_ms <= %s AND (
         epoch IS NULL OR split_part(epoch, '.', 1) NOT IN (SELECT name FROM perdure.live_owners)
     )),
     (SELECT count(*) FROM perdure.sessions WHERE parent IS NULL AND status = 'paused'),

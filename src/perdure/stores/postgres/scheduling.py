@@ -1,11 +1,12 @@
 """The SQL for schedules and queues."""
 
 from perdure.ports.scheduling import QueueInfo, Ticks, queues_of
+from perdure.stores.columns import SCHEDULED
 from perdure.stores.postgres import reads
 from perdure.stores.postgres.database import Connection, rows
 
-_DUE = """
-SELECT due_program, count(*) FROM perdure.sessions WHERE parent IS NULL AND due_ms <= %s
+_DUE = f"""
+SELECT due_program, count(*) FROM perdure.sessions WHERE {SCHEDULED} AND due_ms <= %s
     AND (epoch IS NULL OR split_part(epoch, '.', 1) NOT IN (SELECT name FROM perdure.live_owners))
 GROUP BY due_program
 """

@@ -13,7 +13,7 @@ import msgspec
 
 from perdure.journal.due import Due
 from perdure.ports.store import Claim, Claimed, Lease, Reservation
-from perdure.stores.columns import DUE, INFO, read_info, skipped_labels
+from perdure.stores.columns import DUE, INFO, SCHEDULED, read_info, skipped_labels
 from perdure.stores.holds import CRASHED, Hold, hold_of
 from perdure.stores.sqlite.owners import Owners
 from perdure.stores.sqlite.queries import json_text, session_row
@@ -22,13 +22,13 @@ _TIMED = "sessions s INDEXED BY sessions_by_due"
 _CANDIDATES = f"""
 SELECT due_ms, n, id, epoch, due_run, token, owner
 FROM {_TIMED} LEFT JOIN reservations ON session = n AND run_id = due_run
-WHERE parent IS NULL AND due_program = :program AND due_ms <= :now AND claimed_until <= :now AND (
+WHERE {SCHEDULED} AND due_program = :program AND due_ms <= :now AND claimed_until <= :now AND (
     :skipped = '[]'
     OR NOT EXISTS (SELECT 1 FROM labels WHERE session = s.n AND +label IN (SELECT value FROM json_each(:skipped)))
 ) ORDER BY due_ms
 """
 _NEXT = f"""
-SELECT min((SELECT min(due_ms) FROM {_TIMED} WHERE parent IS NULL AND due_program = value AND due_ms > ?))
+SELECT min((SELECT min(due_ms) FROM {_TIMED} WHERE {SCHEDULED} AND due_program = value AND due_ms > ?))
 FROM json_each(?)
 """
 

@@ -8,6 +8,7 @@ import msgspec
 
 from perdure.ports.operations import Backlog, Mention, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.stores import reports
+from perdure.stores.columns import SCHEDULED
 from perdure.stores.labels import labels
 from perdure.stores.sqlite import writes
 from perdure.stores.sqlite.leases import is_leased
@@ -24,9 +25,9 @@ SELECT (SELECT count(*) FROM sessions WHERE parent IS NULL AND status = 'paused'
     (SELECT count(*) FROM sessions WHERE parent IS NULL AND status = 'waiting'),
     (SELECT count(*) FROM unknown_calls JOIN sessions s ON n = session WHERE parent IS NULL OR {DIALECT.is_step})
 """
-_OLDEST_BY_EPOCH = """
+_OLDEST_BY_EPOCH = f"""
 SELECT min(due_ms), id, epoch FROM sessions INDEXED BY sessions_by_due
-WHERE parent IS NULL AND due_ms <= ? GROUP BY epoch
+WHERE {SCHEDULED} AND due_ms <= ? GROUP BY epoch
 """
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from perdure.journal import codec
 from perdure.journal.entries import Entry, InboxItem
 from perdure.ports.store import Query, SessionInfo, Tail, lost_entries, no_such_session
-from perdure.stores.columns import DUE, INFO, read_due, read_info
+from perdure.stores.columns import DUE, INFO, SCHEDULED, read_due, read_info
 from perdure.stores.holds import Hold
 from perdure.stores.labels import labels
 from perdure.stores.reports import STEP, Dialect, has_labels
@@ -24,7 +24,7 @@ DIALECT = Dialect(
     is_step=f"instr(s.id, '{STEP}')",
     like="LIKE",
 )
-_DUE_BY = "n IN (SELECT n FROM sessions INDEXED BY sessions_by_due WHERE parent IS NULL AND due_ms <= ?)"
+_DUE_BY = f"n IN (SELECT n FROM sessions INDEXED BY sessions_by_due WHERE {SCHEDULED} AND due_ms <= ?)"
 _TAIL = f"""n, head, inbox_version, EXISTS (SELECT 1 FROM inbox WHERE session = sessions.n),
     EXISTS (SELECT 1 FROM reservations WHERE session = sessions.n), {DUE}"""
 
@@ -52,7 +52,7 @@ def info(db: Connection, session_id: str) -> SessionInfo | None:
 
 
 def listing(db: Connection, query: Query) -> tuple[str, list[Any]]:
-    conditions: list[tuple[str, Any]] = [("parent IS ?", query.parent)]
+    conditions: list[tuple[str, Any]] = [] if query.is_for_due_work else [("parent IS ?", query.parent)]
     if query.status is not None:
         conditions.append(("status = ?", query.status))
     if query.agent is not None:

@@ -4,12 +4,13 @@ from sqlite3 import Connection
 
 from perdure.ports.scheduling import QueueInfo, Ticks, queues_of
 from perdure.ports.store import NewSession
+from perdure.stores.columns import SCHEDULED
 from perdure.stores.sqlite import leases, writes
 from perdure.stores.sqlite.owners import Owners
 
-_DUE = """
+_DUE = f"""
 SELECT due_program, count(*), id, epoch FROM sessions INDEXED BY sessions_by_due
-WHERE parent IS NULL AND due_ms <= ? GROUP BY due_program, epoch
+WHERE {SCHEDULED} AND due_ms <= ? GROUP BY due_program, epoch
 """
 
 

@@ -113,7 +113,7 @@ BEGIN
     _taken := ARRAY(
         SELECT free.n FROM unnest(_programs) AS program, LATERAL (
             SELECT n, due_ms FROM perdure.sessions s
-            WHERE parent IS NULL AND due_program = program AND due_ms <= _now_ms AND CASE
+            WHERE (parent IS NULL OR due_run = 'background') AND due_program = program AND due_ms <= _now_ms AND CASE
                 WHEN claimed_until > _now_ms OR split_part(epoch, '.', 1) = ANY (_live) THEN false
                 WHEN _skipped IS NOT NULL
                     AND _skipped && ARRAY(SELECT label FROM perdure.labels WHERE session = s.n) THEN false
@@ -132,7 +132,8 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cach
 BEGIN
     RETURN (
         SELECT min(first.due_ms) FROM unnest(_programs) AS program, LATERAL (
-            SELECT due_ms FROM perdure.sessions WHERE parent IS NULL AND due_program = program AND due_ms > _now_ms
+            SELECT due_ms FROM perdure.sessions WHERE (parent IS NULL OR due_run = 'background')
+                AND due_program = program AND due_ms > _now_ms
             ORDER BY due_ms LIMIT 1
         ) first
     );

@@ -27,7 +27,8 @@ ALTER TABLE perdure.sessions
     ADD due_run text,
     ADD claimed_until bigint NOT NULL DEFAULT 0,
     ADD follows_crash boolean NOT NULL DEFAULT false;  -- of the lease, for an owner that has to ask for it twice
-CREATE INDEX sessions_by_due ON perdure.sessions (due_program, due_ms) WHERE parent IS NULL AND due_ms IS NOT NULL;
+CREATE INDEX sessions_by_due ON perdure.sessions (due_program, due_ms)
+    WHERE (parent IS NULL OR due_run = 'background') AND due_ms IS NOT NULL;
 
 -- A process of format 1 can write no more, so it counts as crashed.
 UPDATE perdure.sessions SET epoch = '' WHERE epoch IS NOT NULL;

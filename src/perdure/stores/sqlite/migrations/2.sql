@@ -3,7 +3,8 @@ ALTER TABLE sessions ADD COLUMN due_ms INTEGER;
 ALTER TABLE sessions ADD COLUMN due_program TEXT;
 ALTER TABLE sessions ADD COLUMN due_run TEXT;
 ALTER TABLE sessions ADD COLUMN claimed_until INTEGER NOT NULL DEFAULT 0;
-CREATE INDEX sessions_by_due ON sessions (due_program, due_ms) WHERE parent IS NULL AND due_ms IS NOT NULL;
+CREATE INDEX sessions_by_due ON sessions (due_program, due_ms)
+    WHERE (parent IS NULL OR due_run = 'background') AND due_ms IS NOT NULL;
 
 -- The run that an item asks for. One that may wake a parked run has only a time.
 ALTER TABLE inbox ADD COLUMN due_ms INTEGER;
