@@ -97,7 +97,7 @@ CREATE TABLE perdure.requests (
     tags jsonb NOT NULL,
     is_summed boolean NOT NULL DEFAULT false,
     PRIMARY KEY (at_ms, n)
-);
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 50000);  -- keeps the index below short
 CREATE INDEX requests_to_sum ON perdure.requests (n) WHERE NOT is_summed;
 CREATE TABLE perdure.usage_days (
     key text,
