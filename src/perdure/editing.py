@@ -153,6 +153,8 @@ def opening_entries(history: Any) -> list[Edited]:
     """The journal of a session that starts from a `ConversationState` or from messages."""
     if history is None:
         return []
+    if isinstance(history, Edited):  # from a front end, with the ids of its messages
+        return [_storable(history)]
     if isinstance(history, ConversationState):
         history = history.clone()
         return [_storable(Edited(tuple(history.messages), counters=history.internal))]

@@ -1,12 +1,16 @@
+import json
+
 import openai
 import pytest
 from pydantic import BaseModel
 
-from perdure import Agent
+from perdure import Agent, Allow, Deny, Hooks, Limits
+from tests.server.clients import LOCATE, read, remind
 from tests.server.conftest import TOKEN, add, cause, eventually, refund
 from tests.support.chat_server import Failure, Reply, call
 
 HI = [{"role": "user", "content": "Hi"}]
+TOOLS = [{"type": "function", "function": {"name": "locate", **LOCATE}}]
 PNG = (
     "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
 )
@@ -87,6 +91,10 @@ def test_a_bad_request_leaves_no_session(serve, start):
         ({"model": "gpt"}, 404),
         ({"n": 2}, 400),
         ({"messages": []}, 400),
+        ({"tools": TOOLS * 2}, 400),
+        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, 400),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, 400),
+        ({"response_format": {"type": "json_object"}}, 400),
         ({"messages": [{"role": "system", "content": "Hi"}]}, 400),
         ({"messages": [*HI, {"role": "assistant", "content": "Hi"}]}, 400),
         ({"messages": [{"role": "tool", "tool_call_id": "x", "content": "1"}, *HI]}, 400),
@@ -95,3 +103,96 @@ def test_a_bad_request_leaves_no_session(serve, start):
     ]:
         assert cause(client.post("/v1/chat/completions", json={"model": "agent", "messages": HI} | change))[0] == status
     assert client.ok("GET", "/v1/sessions")["sessions"] == []
+
+
+def complete(api, stream, **request):
+    if not stream:
+        return api.chat.completions.create(model="agent", **request)
+    with api.chat.completions.stream(model="agent", stream_options={"include_usage": True}, **request) as chunks:
+        return chunks.get_final_completion()
+
+
+def answered(messages, reply, *results):
+    message = reply.choices[0].message
+    calls = zip(message.tool_calls, results, strict=True)
+    return [*messages, message, *({"role": "tool", "tool_call_id": one.id, "content": text} for one, text in calls)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_clients_results_carry_the_same_run_on(serve, start, stream):
+    first = Reply("Looking.", [call("add", a=1, b=2), call("locate"), call("locate", exact=True)], usage=(10, 1))
+    model = serve(first, call("locate"), Reply("In Oslo.", usage=(30, 3)), "Bye.")
+    client = start(Agent(model.model(), tools=[add]))
+    with sdk(client) as api:
+        reply = complete(api, stream, messages=HI, tools=TOOLS, tool_choice="required")
+        [choice] = reply.choices
+        assert (choice.finish_reason, choice.message.content, reply.usage.total_tokens) == (
+            "tool_calls",
+            "Looking.",
+            11,
+        )
+        assert [one.function.arguments for one in choice.message.tool_calls] == ["{}", '{"exact":true}']
+        messages = answered(HI, reply, "Norway", "Oslo")
+        reply = complete(api, stream, messages=messages, tools=TOOLS)
+        assert read(model)[-3:] == ["3", "Norway", "Oslo"]
+        assert [one.get("tool_choice") for one in model.requests] == ["required", None]
+        last = [*answered(messages, reply, "Still Oslo"), {"role": "user", "content": "Be brief"}]
+        for _ in range(2):
+            done = complete(api, stream, messages=last, tools=TOOLS)
+            assert (done.choices[0].message.content, done.usage.total_tokens) == ("In Oslo.", 33)
+        assert read(model)[-2:] == ["Still Oslo", "Be brief"] and len(client.ok("GET", "/v1/sessions")["sessions"]) == 1
+        with pytest.raises(openai.BadRequestError, match="another result"):
+            complete(api, stream, messages=answered(messages, reply, "Bergen"), tools=TOOLS)
+        later = complete(api, stream, messages=[*last, done.choices[0].message, *HI], tools=TOOLS, tool_choice="none")
+        assert later.choices[0].message.content == "Bye." and "locate" not in str(model.requests[-1]["tools"])
+
+
+def test_results_for_anothers_calls_are_only_history(serve, start):
+    model = serve(call("locate"), "Bob is in Bern.")
+    client = start(Agent(model.model()), authenticate=lambda request: request.headers["authorization"])
+    with sdk(client) as ann, sdk(client).with_options(api_key="bob") as bob:
+        messages = answered(HI, complete(ann, False, messages=HI, tools=TOOLS), "Bern")
+        assert complete(bob, False, messages=messages, tools=TOOLS).choices[0].message.content == "Bob is in Bern."
+    assert "Bern" in read(model) and client.ok("GET", "/v1/sessions")["sessions"][0]["status"] == "paused"
+
+
+def test_hooks_and_limits_hold_for_a_clients_tools(serve, start):
+    hooks = Hooks(
+        before_tool=lambda ctx, call: Deny("Too exact") if call.arguments else None,
+        after_tool=lambda ctx, call, result: "Somewhere",
+    )
+    model = serve(call("locate", exact=True), call("locate"), call("locate"))
+    with sdk(start(Agent(model.model(), hooks=hooks, limits=Limits(max_tool_calls=1)))) as api:
+        messages = answered(HI, complete(api, False, messages=HI, tools=TOOLS), "Oslo")
+        with pytest.raises(openai.APIError, match="max_tool_calls"):
+            complete(api, False, messages=messages, tools=TOOLS)
+    assert "Too exact" in read(model)[2] and read(model)[-1] == "Somewhere"
+
+
+def test_a_response_format_must_be_the_agents_own(serve, start):
+    class Line(BaseModel):
+        item: str
+
+    class Answer(BaseModel):
+        lines: list[Line]
+        note: str | None = None
+
+    answer = {"lines": [{"item": "tea"}]}
+    model = serve(lambda body: call("final_answer", **answer) if body.get("tools") else json.dumps(answer))
+    with sdk(start(Agent(model.model(), output=Answer))) as api:
+        parsed = api.chat.completions.parse(model="agent", messages=HI, response_format=Answer)
+        assert parsed.choices[0].message.parsed == Answer(**answer)
+        reply = complete(api, True, messages=HI, response_format={"type": "json_object"})
+        assert json.loads(reply.choices[0].message.content) == answer
+        with pytest.raises(openai.BadRequestError, match="not the schema"):
+            api.chat.completions.parse(model="agent", messages=HI, response_format=Line)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_run_that_waits_for_a_timer_ends_the_reply(serve, start, stream):
+    agent = Agent(
+        serve(call("remind", seconds=3600)).model(), tools=[remind], hooks=Hooks(before_tool=lambda *_: Allow())
+    )
+    with sdk(start(agent)) as api, pytest.raises(openai.APIError) as raised:
+        complete(api, stream, messages=HI)
+    assert raised.value.code == "run_waiting"

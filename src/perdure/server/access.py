@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
@@ -17,7 +18,7 @@ from perdure.server.callers import OWNER, Caller, Right, has_right, required_met
 from perdure.server.errors import Refusal
 from perdure.server.service import Service
 from perdure.server.work import AnySession
-from perdure.types.errors import SessionError
+from perdure.types.errors import NotFoundError, SessionError
 from perdure.types.messages import Message
 from perdure.types.text import require_name
 
@@ -46,6 +47,11 @@ class Access:
         while info is not None and info.parent is not None:
             info = await self.service.store.info(info.parent)
         return info
+
+    async def info_if_seen(self, session_id: str) -> SessionInfo | None:
+        with suppress(NotFoundError):
+            return await self.info(session_id)
+        return None
 
     def require(self, right: Right, metadata: Mapping[str, Any]) -> None:
         if not has_right(self.caller, right, metadata):

@@ -18,8 +18,9 @@ from starlette.types import Receive, Scope, Send
 
 from perdure.engine.core.scope import Runnable
 from perdure.runtime import Runtime
-from perdure.server import agui, chat, operations, pages, rest, schemas, waits
+from perdure.server import operations, pages, rest, schemas, waits
 from perdure.server.callers import Authenticate, by_token
+from perdure.server.fronts import agui, ai_sdk, chat
 from perdure.server.guard import Guard
 from perdure.server.limits import ServerLimits
 from perdure.server.service import Service
@@ -95,7 +96,7 @@ class AgentServer:
         app.add_middleware(Guard, self._service, authenticate)
         app.include_router(pages.router)
         app.include_router(waits.router, prefix="/v1")
-        for routes in (rest, operations, chat, agui):
+        for routes in (rest, operations, chat, agui, ai_sdk):
             app.include_router(routes.router, prefix="/v1")
         describe = app.openapi
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from perdure.server.limits import ServerLimits, Streams
 from perdure.server.work import Work
 from perdure.types.errors import ConfigError, NotFoundError, SessionError, StoreError
 
+_THREADS_REMEMBERED = 10_000
 _LAST_WORDS = 1  # seconds that a stream has, once the runtime is closed, to deliver what it holds
 
 
@@ -28,6 +30,7 @@ class Service:
         self.work = Work(agents, runtime, limits)
         self.digests = Digests(self.store)
         self.writers: set[asyncio.Task[None]] = set()  # of the open streams
+        self.missed: OrderedDict[str, bool] = OrderedDict()  # by session: did its last front end leave too early?
         self._streams = Streams(limits.max_streams)
         self._drain: asyncio.Task[None] | None = None
 
@@ -45,6 +48,12 @@ class Service:
     def require_room_to_wait(self) -> None:
         """Counts this request among `max_streams` until it ends."""
         self._streams.take()
+
+    def note_stream(self, session_id: str, *, has_missed: bool) -> None:
+        self.missed[session_id] = has_missed
+        self.missed.move_to_end(session_id)
+        if len(self.missed) > _THREADS_REMEMBERED:
+            self.missed.popitem(last=False)
 
     def explain(self, error: Exception) -> Refusal:
         is_from_closing = self.is_stopping and type(error) in (SessionError, StoreError)

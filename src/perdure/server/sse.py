@@ -14,6 +14,7 @@ from perdure.server.service import Service
 
 HEARTBEAT_SECONDS = 15.0
 DOCUMENTED: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+DONE = b"data: [DONE]\n\n"
 _BATCH = 32
 _END = b""
 

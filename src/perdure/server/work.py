@@ -8,13 +8,15 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
 from perdure.engine.core.scope import Caller, Program, Runnable
 from perdure.engine.flows.program import WorkflowProgram
 from perdure.engine.sessions import requests
-from perdure.journal.entries import RunStarted, Steered, run_key, steer_key
+from perdure.engine.sessions.host import Handle
+from perdure.journal.entries import Client, RunStarted, Steered, run_key, steer_key
 from perdure.journal.transcript import parse_arguments
 from perdure.ports.store import SessionInfo
 from perdure.run import Run, resume
@@ -96,10 +98,18 @@ class Work:
         if session_id not in self._admitted and session_id not in self._attended:
             del self._senders[session_id]
 
-    async def send(self, session: AnySession, prompt: AgentInput, key: str | None) -> Run[Any]:
+    def lock(self, name: str) -> asyncio.Lock:
+        return self._queues.setdefault(name, asyncio.Lock())
+
+    async def send(
+        self, session: AnySession, prompt: AgentInput, key: str | None, client: Client | None = None
+    ) -> Run[Any]:
         if session.agent is None:
             raise _not_served(session, session.info.agent)
-        async with self._queues.setdefault(session.id, asyncio.Lock()):
+        if client is not None:
+            handle = session.internal
+            session = Session(Handle(handle.hosts, handle.owner, replace(handle.bound, client=client)), session.agent)
+        async with self.lock(session.id):
             if key is not None and (sent := await self._store.find(session.id, run_key(require_name(key, "A key")))):
                 if isinstance(sent[1], RunStarted) and not _is_same(session.internal.bound.program, prompt, sent[1]):
                     raise SessionError(f"The key {key!r} was used for another prompt; give this one a key of its own")
@@ -109,7 +119,7 @@ class Work:
                 return self._attend(session, await session.send(prompt, key=key))
 
     async def steer(self, session: AnySession, message: AgentInput, key: str | None = None) -> None:
-        async with self._queues.setdefault(session.id, asyncio.Lock()):
+        async with self.lock(session.id):
             if key is not None and (sent := await self._store.find(session.id, steer_key(require_name(key, "A key")))):
                 if isinstance(sent[1], Steered) and sent[1].message != message.to_message():
                     raise SessionError(f"The key {key!r} was used for another message; give this one a key of its own")

@@ -42,6 +42,10 @@ class OutputType(Tool):
         self._schema = schema
 
     @property
+    def is_object(self) -> bool:
+        return not self._wrapped
+
+    @property
     def parameters(self) -> dict[str, Any]:
         return self._schema
 

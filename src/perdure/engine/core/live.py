@@ -11,7 +11,7 @@ from typing import Any
 from perdure.context import AgentContext
 from perdure.journal import entries as e
 from perdure.journal.events import StateChanged, stored_event, unseen_text
-from perdure.types.deltas import TextDelta
+from perdure.types.deltas import ReasoningDelta, TextDelta
 from perdure.types.event import AgentEvent
 from perdure.types.lifecycle import AgentState
 from perdure.types.messages import Message, Part, ReasoningPart, TextPart
@@ -61,11 +61,10 @@ class Live:
         parts: list[Part] = [ReasoningPart("".join(self.reasoning))] if self.reasoning else []
         return Message("assistant", (*parts, TextPart("".join(self.text))) if self.text else tuple(parts))
 
-    def text_so_far(self) -> list[AgentEvent]:
+    def text_so_far(self, *, with_reasoning: bool = False) -> list[AgentEvent]:
         """For a reader who joins in the middle of a reply."""
-        return (
-            [AgentEvent(TextDelta.event_type, TextDelta("".join(self.text)), source=self.source)] if self.text else []
-        )
+        deltas = ReasoningDelta("".join(self.reasoning) if with_reasoning else ""), TextDelta("".join(self.text))
+        return [AgentEvent(delta.event_type, delta, source=self.source) for delta in deltas if delta.text]
 
     def publish(self, seq: int, entry: e.Entry, context: AgentContext[Any] | None) -> None:
         """Tell everyone of a stored entry, after the change of state that it brings.

@@ -75,7 +75,7 @@ class _Refresher:
             self._is_reading = False
 
 
-async def follow(owner: SessionOwner, after: int) -> AsyncGenerator[AgentEvent, None]:
+async def follow(owner: SessionOwner, after: int, *, with_reasoning: bool = False) -> AsyncGenerator[AgentEvent, None]:
     """Each stored event after this number, once, and the live ones from now on, until the session is closed."""
     refresher = _Refresher(owner)
     try:
@@ -84,7 +84,7 @@ async def follow(owner: SessionOwner, after: int) -> AsyncGenerator[AgentEvent, 
         while owner.live.state != AgentState.SHUTDOWN:
             bus, last = owner.live.bus, owner.log.stored  # not the context's, which other sessions may share
             bus.add(feed := Subscription(bus))
-            opening, is_first = owner.live.text_so_far() if is_first else [], False
+            opening, is_first = owner.live.text_so_far(with_reasoning=with_reasoning) if is_first else [], False
             async for event in stored_events(owner, after, last):
                 yield event
             for event in opening:

@@ -1,0 +1,214 @@
+"""A journal as a front end shows it: the messages, with ids that are the same in every process and at every reading."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import zip_longest
+from typing import Any, Self
+
+from msgspec import Struct, field
+
+from perdure.engine.core.log import entries_of
+from perdure.journal import entries as e
+from perdure.journal.apply import apply
+from perdure.journal.report import Report
+from perdure.journal.transcript import ANSWER_TOOL, Transcript, parse_arguments
+from perdure.ports.store import SessionInfo, Store
+from perdure.types.messages import Message, ReasoningPart, ToolCallPart
+
+CONTEXT_KEY = "client-context:"  # starts the key of steering that only the model is to see
+STATE_KEY = "client_state"  # the one context value that a client may set
+Ask = e.ApprovalRequested | e.WaitStarted
+
+
+class Call(Struct):
+    part: ToolCallPart
+    settled: dict[str, Any] | None = None  # its arguments, after hooks and decisions
+    is_clients: bool = False
+    has_started: bool = False
+    approval: e.PendingCall | None = None
+    given: e.WaitEnded | None = None  # by the client
+    result: e.ToolFinished | None = None
+
+    @property
+    def arguments(self) -> Any:
+        try:
+            return parse_arguments(self.part.arguments) if self.settled is None else self.settled
+        except ValueError:
+            return self.part.arguments
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether the client must run it with other arguments than the model wrote."""
+        return self.is_clients and self.settled != Call(self.part).arguments
+
+
+class Item(Struct):
+    """A user's message, or a reply with its calls and their results."""
+
+    id: str
+    ref: e.Ref
+    message: Message
+    calls: list[Call] = field(default_factory=list)
+    is_imported: bool = False  # a client brought it as history
+    answer: str | None = None  # the JSON with which its run ended, on the last item of that run
+    model_calls: int = 0  # that its run had made by then
+
+    @property
+    def is_users(self) -> bool:
+        return self.message.role == "user"
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.message.parts if type(part) is ReasoningPart)
+
+
+class Thread:
+    """Unlike the model's window, it is not shortened by compaction."""
+
+    def __init__(self, session_id: str) -> None:
+        self.session_id = session_id
+        self.state = Transcript()
+        self.items: list[Item] = []
+        self.calls: dict[str, Call] = {}
+        self.queued: dict[str, e.RunStarted | e.Steered] = {}  # by message id, as at the time of reading
+        self.queued_context: Message | None = None
+        self.settled: dict[str, e.ApprovalDecided | e.WaitEnded] = {}  # by the id of the call or the wait
+        self.report = Report()  # of the latest run
+        self.ending: e.RunEnded | None = None
+        self.was_cut_off = False  # the latest run's process stopped while it was at work
+        self._handed_out: dict[str, Call] = {}  # by the id of the wait for the client
+        self._uses: Counter[str] = Counter()  # of each message id
+        self._turn = self._replies = 0  # the seq of the user's latest message, and the replies since
+
+    @classmethod
+    async def read(cls, store: Store, info: SessionInfo) -> Self:
+        thread = cls(info.id)
+        async for _, entry in entries_of(store, info.id, 1, info.entries):
+            thread.add(entry)
+        tail = await store.tail(info.id, thread.state.head)
+        for entry in tail.entries:
+            thread.add(entry)
+        for item in tail.inbox.values():
+            if isinstance(item, e.RunStarted | e.Steered) and (key := _key(item)):
+                if key.startswith(CONTEXT_KEY):
+                    thread.queued_context = item.message
+                else:
+                    thread.queued[thread._id_of(key)] = item
+        return thread
+
+    @property
+    def next_reply_id(self) -> str:
+        return f"{self.session_id[:8]}-{self._turn}-{self._replies}"
+
+    @property
+    def asks(self) -> list[Ask]:
+        """The approvals, questions and client's calls that it is waiting for, in the order of the calls."""
+        waits = [wait for wait in self.state.waits.values() if wait.kind in ("question", "tool")]
+        asks = [*(one.request for one in self.state.undecided), *waits] if self.state.active_run else []
+        order = {call_id: at for at, call_id in enumerate(self.state.calls)}
+        return sorted(asks, key=lambda ask: order.get(call_of(ask) or "", 0))
+
+    @property
+    def timers_and_signals(self) -> list[dict[str, Any]]:
+        waits = [one.wait for one in self.state.waits.values() if one.kind in ("timer", "signal")]
+        return [{"kind": one.kind, "name": one.name, "expiresAt": one.expires_at} for one in waits]
+
+    def first_reply_id(self, prompt: Item) -> str:
+        return f"{self.session_id[:8]}-{prompt.ref[0]}-0"
+
+    def find(self, message_id: str) -> int | None:
+        return next((at for at in reversed(range(len(self.items))) if self.items[at].id == message_id), None)
+
+    def key_for(self, message_id: str) -> str:
+        """A key is used once, and a message that is edited or answered anew keeps its id."""
+        return f"{message_id}~{uses}" if (uses := self._uses[message_id]) else message_id
+
+    def _id_of(self, key: str) -> str:
+        return base if key == self.key_for(base := key.rpartition("~")[0]) else key
+
+    def add(self, entry: e.Entry) -> Item | None:
+        """Take in the next entry, and return the item that it makes, if any."""
+        if type(entry) is e.RunResumed and self.state.run:
+            self.was_cut_off |= self.state.run.status == "running"
+            self.ending = None
+        apply(self.state, entry)
+        if type(entry) is e.RunStarted:
+            self.report, self.ending, self.was_cut_off = Report(), None, False
+        self.report.add(entry)
+        match entry:
+            case e.RunStarted() | e.Steered() if not _key(entry).startswith(CONTEXT_KEY):
+                message_id = self._id_of(_key(entry)) or f"{self.session_id[:8]}-{self.state.head}"
+                self._uses[message_id] += 1
+                self._turn, self._replies = self.state.head, 0
+                return self._append(message_id, entry.message)
+            case e.ModelReplied():
+                return self._reply(entry.message)
+            case e.RunEnded():
+                return self._end(entry)
+            case e.Edited(rewinds_to=tuple(first), replaces_through=int(last)):
+                self.items = [item for item in self.items if not first <= item.ref < (last + 1, 0)]
+            case e.Edited(replaces_through=None):
+                self._import(entry)
+            case _:
+                self._update_call(entry)
+        return None
+
+    def _append(self, message_id: str, message: Message, index: int = 0) -> Item:
+        calls = [Call(part) for part in message.tool_calls if part.name != ANSWER_TOOL]
+        self.calls.update({call.part.id: call for call in calls})
+        item = Item(message_id, (self.state.head, index), message, calls, model_calls=len(self.report.usage))
+        self.items.append(item)
+        return item
+
+    def _reply(self, message: Message) -> Item:
+        item = self._append(self.next_reply_id, message)
+        self._replies += 1
+        return item
+
+    def _end(self, ending: e.RunEnded) -> Item | None:
+        """A workflow has no replies of its own, so its result is given as one."""
+        self.ending, item = ending, None
+        if ending.answer is not None and self.items:
+            item = (
+                self._reply(Message.assistant(self.report.output(None).to_text())) if self.report.is_workflow else None
+            )
+            self.items[-1].answer = ending.answer
+        return item
+
+    def _import(self, entry: e.Edited) -> None:
+        for index, (message, given) in enumerate(zip_longest(entry.messages, entry.message_ids)):
+            if not isinstance(message, Message):
+                continue
+            for result in message.tool_results:
+                if call := self.calls.get(result.tool_call_id):
+                    outcome: e.Outcome = "error" if result.is_error else "ok"
+                    call.result = e.ToolFinished(call.part.id, call.part.name, result.content, outcome)
+            if message.role != "tool":
+                message_id = given or f"{self.session_id[:8]}-{self.state.head}.{index}"
+                self._append(message_id, message, index).is_imported = True
+
+    def _update_call(self, entry: e.Entry) -> None:
+        match entry:
+            case e.ApprovalRequested(via=None) if call := self.calls.get(entry.again_for or entry.call.id):
+                call.approval, call.settled = entry.call, entry.call.arguments
+            case e.ApprovalDecided(call_id=settled) | e.WaitEnded(wait_id=settled):
+                self.settled[settled] = entry
+                if type(entry) is e.WaitEnded and entry.outcome == "answered" and settled in self._handed_out:
+                    self._handed_out.pop(settled).given = entry
+            case e.WaitStarted(kind="tool", via=str(via)) if call := self.calls.get(via):
+                call.is_clients, call.settled = True, entry.arguments
+                self._handed_out[entry.wait_id] = call
+            case e.ToolStarted() if call := self.calls.get(entry.call_id):
+                call.has_started, call.settled = True, entry.arguments
+            case e.ToolFinished() if call := self.calls.get(entry.call_id):
+                call.result = entry
+
+
+def call_of(ask: Ask) -> str | None:
+    """The session's own call on whose behalf it is asked."""
+    return ask.via or (ask.again_for or ask.call.id if isinstance(ask, e.ApprovalRequested) else None)
+
+
+def _key(entry: e.RunStarted | e.Steered) -> str:
+    return entry.run_id if isinstance(entry, e.RunStarted) else entry.key or ""
