@@ -15,9 +15,9 @@ YES = {"approved": True}
 class Page:
     """An `HttpAgent`, as a page that has just loaded has it."""
 
-    def __init__(self, js, client, messages=()):
-        self.js, self.client, self.name = js, client, f"page{id(self)}"
-        js(
+    def __init__(self, node, client, messages=()):
+        self.js, self.client, self.name = node, client, f"page{id(self)}"
+        node(
             f"{self.name} = newAgent(url, token, {{ initialMessages }})",
             url=client.url,
             token=TOKEN,

@@ -18,9 +18,9 @@ CHAT = "/v1/ai-sdk/agent/chat-1"
 class Page:
     """What `useChat` gives a page that has just loaded."""
 
-    def __init__(self, js, client, token=TOKEN, **options):
-        self.js, self.name = js, f"page{id(self)}"
-        js(f"{self.name} = newChat(url, token, options)", url=client.url, token=token, options=options)
+    def __init__(self, node, client, token=TOKEN, **options):
+        self.js, self.name = node, f"page{id(self)}"
+        node(f"{self.name} = newChat(url, token, options)", url=client.url, token=token, options=options)
 
     def get(self, expression, **values):
         return self.js(f"const chat = {self.name}; return {expression}", **values)

@@ -1,4 +1,4 @@
-"""Agents over HTTP: REST, server-sent events, OpenAI's and AG-UI's protocols, and the inspector."""
+"""Agents over HTTP: REST, server-sent events, front ends' protocols, and the inspector."""
 
 from importlib.util import find_spec
 
