@@ -2,7 +2,7 @@
 
 import logging
 
-from perdure.agent import Agent
+from perdure.agent import Agent, handoff
 from perdure.background_tools import background
 from perdure.context import AgentContext
 from perdure.engine.flows.flow import Flow
@@ -116,6 +116,7 @@ __all__ = [
     "Wait",
     "Workflow",
     "background",
+    "handoff",
     "tool",
     "workflow",
 ]

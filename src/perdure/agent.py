@@ -11,7 +11,9 @@ from perdure.context import AgentContext
 from perdure.engine.agents.answers import OutputType
 from perdure.engine.agents.config import checked_tools
 from perdure.engine.agents.definition import Definition, Settings
-from perdure.engine.agents.loop import AgentProgram, SubAgent
+from perdure.engine.agents.handoffs import Handoff, HistoryFilter
+from perdure.engine.agents.loop import AgentProgram
+from perdure.engine.agents.sub_agent import SubAgent
 from perdure.engine.core.scope import Deps, Output
 from perdure.hook_lists import combined
 from perdure.hooks import Hooks, MaybeAwaitable
@@ -19,18 +21,19 @@ from perdure.models.resolve import resolve_model
 from perdure.ports.model import Model
 from perdure.ports.model_settings import AgentConfig, Compaction
 from perdure.runnable import RunOptions, RunsInOneCall
-from perdure.tools.base import Tool, Toolset
+from perdure.tools.base import Condition, ContextToolset, Tool, Toolset
 from perdure.types.errors import ConfigError
 from perdure.types.output import AgentOutput
 from perdure.types.settings import ContextConfig, Limits, ThinkingLevel, require_kind
 from perdure.types.text import require_name, require_names
+from perdure.types.time import Duration
 
 
 class _Settings(TypedDict, Generic[Deps], total=False):
     name: str
     aliases: Iterable[str]
     instructions: str | Callable[[AgentContext[Deps]], MaybeAwaitable[str]]
-    tools: Iterable[Tool | Toolset | Callable[..., Any]]
+    tools: Iterable[Tool | Toolset | ContextToolset | Callable[..., Any]]
     limits: Limits | None
     hooks: Hooks | Sequence[Hooks] | None
     thinking_level: ThinkingLevel | None
@@ -68,7 +71,7 @@ class Agent(Settings, RunsInOneCall[Output, Deps]):
         name: str = "agent",
         aliases: Iterable[str] = (),
         instructions: str | Callable[[AgentContext[Deps]], MaybeAwaitable[str]] = "",
-        tools: Iterable[Tool | Toolset | Callable[..., Any]] = (),
+        tools: Iterable[Tool | Toolset | ContextToolset | Callable[..., Any]] = (),
         output: object = str,
         limits: Limits | None = None,
         hooks: Hooks | Sequence[Hooks] | None = None,
@@ -120,14 +123,51 @@ class Agent(Settings, RunsInOneCall[Output, Deps]):
         """A copy with another model or other settings."""
         settings: Any = {name: getattr(self, name) for name in _Settings.__optional_keys__} | changes
         output: Any = kind.kind if (kind := self.internal.definition.output) else str
-        return Agent(model or self.config.model, output=output, **settings)
+        copy: Agent[Output, Deps] = Agent(model or self.config.model, output=output, **settings)
+        copy.internal.original = self.internal.original
+        return copy
 
-    def as_tool(self, name: str | None = None, description: str | None = None) -> Tool:
-        """This agent as a tool of another. Each call gets a session of its own."""
-        return SubAgent(self.internal, name or self.name, description or f"Hand a task to the agent {self.name}.")
+    def as_tool(
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        *,
+        input: type | None = None,
+        approval: bool | Callable[..., Any] = False,
+        approval_timeout: Duration | None = None,
+        when: Condition | None = None,
+    ) -> Tool:
+        """This agent as a tool of another. Each call gets a session of its own.
+
+        Args:
+            input: A pydantic model, dataclass or TypedDict, whose fields are the tool's parameters in place of `task`.
+                The agent is given them as JSON.
+            approval: As for `tool`, and so are `approval_timeout` and `when`.
+        """
+        description = description or f"Hand a task to the agent {self.name}."
+        return SubAgent(self.internal, name or self.name, description, input, approval, approval_timeout, when)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise FrozenInstanceError("An Agent is frozen. Make another, or change one session with session.edit().")
 
     def __repr__(self) -> str:
         return f"<Agent {self.name!r}>"
+
+
+def handoff(
+    agent: Agent[Any, Any] | Callable[[], Agent[Any, Any]],
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    when: Condition | None = None,
+    history: HistoryFilter | None = None,
+) -> Tool:
+    """A tool by which a model hands the run, and the conversation after it, to another agent.
+
+    Args:
+        agent: The target, or a function that returns it, for one that is defined later.
+        name: By default `transfer_to_` and the target's name.
+        when: As for `tool`.
+        history: Takes the context and the messages, and returns those that the conversation goes on with.
+    """
+    return Handoff(agent, name, description, when, history)

@@ -5,6 +5,7 @@ from typing import Any
 
 from perdure.agent import Agent
 from perdure.engine.agents.background import Background
+from perdure.engine.agents.handoffs import Handoff
 from perdure.tools.base import Tool, Toolset
 from perdure.tools.function import as_tool
 from perdure.types.errors import ConfigError
@@ -19,4 +20,6 @@ def background(work: Tool | Agent[Any, Any] | Callable[..., Any], /) -> Tool:
     if isinstance(work, Toolset):
         raise ConfigError("background takes one function, tool, workflow or agent, not a set of tools")
     tool = work.as_tool() if isinstance(work, Agent) else as_tool(work)
+    if tool.ends_run or isinstance(tool, Handoff):
+        raise ConfigError("A handoff, or a tool that ends the run, cannot go to the background")
     return tool if isinstance(tool, Background) else Background(tool)

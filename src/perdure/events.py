@@ -6,6 +6,7 @@ import msgspec
 
 from perdure.journal import codec
 from perdure.journal.entries import (
+    AnswerDenied,
     AnswerRejected,
     ApprovalDecided,
     ApprovalRequested,
@@ -16,6 +17,9 @@ from perdure.journal.entries import (
     Compacted,
     ContextOverflowed,
     Edited,
+    HandedOff,
+    InputChecked,
+    InputDenied,
     InstructionsChanged,
     ModelReplied,
     OutcomeSettled,
@@ -28,6 +32,7 @@ from perdure.journal.entries import (
     Steered,
     StepStarted,
     ToolFinished,
+    ToolsChanged,
     ToolStarted,
     ValuesChanged,
     WaitEnded,
@@ -40,6 +45,7 @@ from perdure.types.jsonable import jsonable
 from perdure.types.text import clean_json
 
 __all__ = [
+    "AnswerDenied",
     "AnswerRejected",
     "ApprovalDecided",
     "ApprovalRequested",
@@ -51,6 +57,9 @@ __all__ = [
     "CompactionStarted",
     "ContextOverflowed",
     "Edited",
+    "HandedOff",
+    "InputChecked",
+    "InputDenied",
     "InstructionsChanged",
     "ModelReplied",
     "ModelRetry",
@@ -71,6 +80,7 @@ __all__ = [
     "ToolFinished",
     "ToolOutput",
     "ToolStarted",
+    "ToolsChanged",
     "ValuesChanged",
     "WaitEnded",
     "WaitStarted",

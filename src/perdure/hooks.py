@@ -1,4 +1,4 @@
-"""The four places where user code may change what a run does. Events only observe."""
+"""The places where user code may change what a run does. Events only observe."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from perdure.context import AgentContext
 from perdure.journal.entries import PendingCall
 from perdure.ports.model import ModelRequest
-from perdure.types.messages import Message
+from perdure.types.messages import MediaPart, Message, TextPart
 
 if TYPE_CHECKING:
     from perdure.outputs import ToolOutputModel
@@ -32,7 +32,7 @@ class Allow:
 
 @dataclass(frozen=True, slots=True)
 class Deny:
-    """Do not run the call. The model is told the reason."""
+    """Do not run the call, and tell the model the reason. From a guard: refuse the input or the answer."""
 
     reason: str = ""
 
@@ -51,6 +51,18 @@ class Ask:
     reason: str = ""
 
 
+class InputText(str):
+    """The text of a prompt or a steering message, as `on_input` is given it."""
+
+    media: tuple[MediaPart, ...] = ()  # that came with it
+
+    @classmethod
+    def of(cls, message: Message) -> "InputText":
+        text = cls("\n".join(part.text for part in message.parts if type(part) is TextPart))
+        text.media = tuple(part for part in message.parts if type(part) is MediaPart)
+        return text
+
+
 Verdict = Allow | Deny | Rewrite | Ask | None
 Approver = Callable[[PendingCall], MaybeAwaitable[bool | Verdict]]
 
@@ -65,3 +77,5 @@ class Hooks:
     compact: Callable[[AgentContext[Any], Sequence[Message]], MaybeAwaitable[str | Sequence[Message] | None]] | None = (
         None
     )
+    on_input: Callable[[AgentContext[Any], InputText], Any] | None = None
+    on_output: Callable[[AgentContext[Any], Any], Any] | None = None

@@ -14,7 +14,7 @@ from perdure.engine.sessions.reading import entries_of_run, report_of
 from perdure.engine.sessions.waiters import RunWaiter
 from perdure.engine.sessions.workers import nobody_has
 from perdure.journal.entries import RunEnded
-from perdure.journal.events import stored_event, unseen_text
+from perdure.journal.events import source_after, stored_event, unseen_text
 from perdure.types.errors import AgentError, ToolError
 from perdure.types.event import AgentEvent
 from perdure.types.output import AgentOutput, RunError
@@ -76,6 +76,7 @@ class Run(Generic[Output]):
             self._feed.buffer = _KEPT_UNREAD
         await waiter.wait()
         report, program = await report_of(owner, waiter), self._caller.program
+        program = program.reached.get(report.agent, program)
         is_ours = report.agent in program.names
         try:
             if is_ours and report.status == "finished" and (report.answer is None) != (program.parse_answer is None):
@@ -100,11 +101,11 @@ class Run(Generic[Output]):
         feed, self._feed, live = self._feed, None, owner.live
         if feed is None or feed.missed:
             feed = waiter.feed(live.bus)
-            opening = live.text_so_far() if waiter.is_flowing else []
+            opening, source = live.text_so_far() if waiter.is_flowing else [], live.source
             async for seq, entry in entries_of_run(owner, self.id, waiter.last if waiter.is_done else owner.log.stored):
-                if delta := unseen_text(entry, live.source):
+                if delta := unseen_text(entry, source := source_after(entry, source)):
                     yield delta
-                yield stored_event(seq, entry, live.source)
+                yield stored_event(seq, entry, source)
             for event in opening:
                 yield event
         feed.buffer = None

@@ -19,9 +19,9 @@ from perdure.types.messages import Message
 
 
 def definition_of(handle: Handle) -> Definition | None:
-    """None for a session that was opened with a workflow, or with nothing."""
+    """Of the agent that has the conversation. None for a session that was opened with a workflow, or with nothing."""
     program = handle.caller and handle.caller.program
-    return program.definition if isinstance(program, AgentProgram) else None
+    return program.in_charge(handle.owner.log.state).definition if isinstance(program, AgentProgram) else None
 
 
 def _tools(owner: SessionOwner, agent: Settings | None) -> list[Any]:

@@ -11,7 +11,7 @@ from perdure.engine.core.scope import Deps, Output
 from perdure.engine.flows.flow import Flow
 from perdure.engine.flows.program import WorkflowProgram
 from perdure.runnable import RunOptions, RunsInOneCall
-from perdure.tools.base import Arguments
+from perdure.tools.base import Arguments, Condition
 from perdure.tools.function import FunctionTool
 from perdure.tools.signature import innermost
 from perdure.types.errors import ConfigError
@@ -30,6 +30,7 @@ class WorkflowOptions(TypedDict, total=False):
     description: str
     approval: bool | Callable[..., Any]
     approval_timeout: Duration | None
+    when: Condition | None
     limits: Limits | None
     context_config: ContextConfig | None
 
@@ -48,6 +49,7 @@ class Workflow(ProgramTool, RunsInOneCall[Output, Deps]):
         description: str | None = None,
         approval: bool | Callable[..., Any] = False,
         approval_timeout: Duration | None = None,
+        when: Condition | None = None,
         limits: Limits | None = None,
         context_config: ContextConfig | None = None,
     ) -> None:
@@ -60,9 +62,11 @@ class Workflow(ProgramTool, RunsInOneCall[Output, Deps]):
             description=description,
             approval=approval,
             approval_timeout=approval_timeout,
+            when=when,
         )
         self.name, self.aliases = require_name(tool.name, "A workflow's name"), require_names(aliases, "aliases")
         self.description, self.approval_timeout = tool.description, tool.approval_timeout
+        self.offered_when = tool.offered_when
         self.internal = WorkflowProgram(function, self.name, self.aliases, limits or Limits(), context_config)
 
     async def run(self, input: object = None, **options: Unpack[RunOptions[Deps]]) -> AgentOutput[Output]:  # type: ignore[override]
@@ -119,6 +123,7 @@ def workflow(function: Any = None, /, **options: Unpack[WorkflowOptions]) -> Any
         aliases: Earlier names, which stored runs may still have.
         description: For a model that has it as a tool. By default the docstring.
         approval: Whether a call of it, as a tool or a step, needs approval: True, or a predicate as for `tool`.
+        when: Whether it may be called now, as a tool or a step: a function of the context, as for `tool`.
         limits: What one run may use, with the agents and workflows that it runs.
     """
     return _Decorator(options) if function is None else Workflow(function, **options)

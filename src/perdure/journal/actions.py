@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from perdure.journal.entries import Outcome, ToolFinished
+from perdure.journal.entries import InputDenied, Outcome, ToolFinished
 from perdure.journal.transcript import OpenCall, RunState, Transcript
 from perdure.types.messages import Usage
 
@@ -34,7 +34,15 @@ class Finish(Struct, frozen=True):
     answer: str
 
 
-Action = CallModel | RunCalls | Compact | Park | Finish
+class HandOff(Struct, frozen=True):
+    pass
+
+
+class Fail(Struct, frozen=True):
+    error: str
+
+
+Action = CallModel | RunCalls | Compact | Park | Finish | HandOff | Fail
 
 
 def ready_calls(state: Transcript, parked: Mapping[str, int]) -> list[OpenCall]:
@@ -44,8 +52,13 @@ def ready_calls(state: Transcript, parked: Mapping[str, int]) -> list[OpenCall]:
 
 
 def next_action(state: Transcript, run: RunState, policy: Policy, parked: Mapping[str, int]) -> Action:
+    if (denial := run.denial) is not None:
+        what = "input" if type(denial) is InputDenied else "answer"
+        return Fail(f"The guard {denial.guard} denied the {what}{denial.reason and f': {denial.reason}'}")
     if state.calls:
         return RunCalls(ready) if (ready := ready_calls(state, parked)) else Park()
+    if run.handoff is not None:
+        return HandOff()
     if run.answer is not None:
         return Finish(run.answer)
     # A request always follows a compaction, and overflows are counted, so compacting cannot go on for ever.

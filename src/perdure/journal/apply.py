@@ -4,15 +4,18 @@ import copy
 from collections.abc import Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from perdure.journal import entries as e
 from perdure.journal.repeats import fingerprints, repeated
 from perdure.journal.streaks import Streaks, key_of
 from perdure.journal.transcript import (
     ANSWER_TOOL,
+    CLIENT_ORIGIN,
     Approval,
     BackgroundCall,
     OpenCall,
+    Overrides,
     RunState,
     Transcript,
     parse_arguments,
@@ -20,6 +23,7 @@ from perdure.journal.transcript import (
 from perdure.journal.window import Slot
 from perdure.types.messages import Message, ReasoningPart, StopReason, ToolCallPart, Usage
 
+MAX_FOUND = 50  # tools from searches that stay on offer
 _ENDINGS = {"failed": StopReason.ERROR, "interrupted": StopReason.ABORTED}
 _PROVIDERS_FRAMING = 800  # tokens that a provider may add to any request, which say nothing of drift
 
@@ -57,10 +61,12 @@ def apply(state: Transcript, entry: e.Entry) -> None:
         case e.RunStarted():
             run.is_workflow, run.has_deps = entry.is_workflow, entry.has_deps
             run.client = entry.client
+            run.first_agent = entry.agent
             state.error = state.counters.stop_reason = None
             run.is_background = entry.is_background
             if not entry.is_woken:
                 _add(state, entry.message)
+                state.unchecked += [] if entry.is_workflow else [(state.head, 0)]
         case e.RunResumed():
             _resumed(state, run, entry)
         case e.RunPaused() | e.RunWaiting():
@@ -71,8 +77,12 @@ def apply(state: Transcript, entry: e.Entry) -> None:
         case e.RunEnded():
             run.status, run.limit, state.error = entry.status, entry.limit, entry.error
             run.can_retry, run.cause = entry.status == "failed" or entry.cause is not None, entry.cause
+            run.can_retry &= type(run.denial) is not e.InputDenied
             state.counters.stop_reason = _ENDINGS.get(entry.status, state.counters.stop_reason)
         case e.Steered() | e.AnswerRejected():
+            if type(entry) is e.Steered:
+                state.unchecked.append((state.head, 0))
+                run.answer_before_steering = run.answer_before_steering if run.answer is None else run.answer
             run.answer = None
             if type(entry) is not e.AnswerRejected:
                 run.streaks = Streaks()
@@ -101,6 +111,14 @@ def apply(state: Transcript, entry: e.Entry) -> None:
             _has_come(run, entry)
         case e.BackgroundStarted() | e.BackgroundWaiting() | e.BackgroundFinished() | e.Signalled():
             _in_background(state, run, entry)
+        case e.HandedOff():
+            _handed_off(state, run, entry)
+        case e.InputChecked() | e.InputDenied():
+            _input_judged(state, run, entry)
+        case e.AnswerDenied():
+            run.denial, run.answer = entry, None
+        case e.ToolsChanged():
+            state.withheld = entry.withheld
         case e.InstructionsChanged():
             state.instructions = entry.text
         case e.ValuesChanged():
@@ -131,12 +149,14 @@ def _resumed(state: Transcript, run: RunState, entry: e.RunResumed) -> None:
         run.rejected_answers = run.overflows = run.reminders = 0
         run.streaks = Streaks()
         run.resumed_at, run.just_compacted = state.head, False
+        run.denial = run.denial if type(run.denial) is e.InputDenied else None
         _progress(run, entry)
     if entry.after_crash:
         run.crashes.append(entry.at)
         run.is_recovering = True
     if entry.agent not in ("", run.agent):  # what was approved for one agent's tool does not pass to another's
         run.agent, run.has_new_agent = entry.agent, True
+        run.first_agent, run.is_handed_off, run.handoff, run.limits = entry.agent, False, None, {}
         for call in state.calls.values():
             call.is_parked = False
             if call.paused_for:  # nor does what was answered
@@ -145,6 +165,36 @@ def _resumed(state: Transcript, run: RunState, entry: e.RunResumed) -> None:
             if call.approval and (call.approval.decision is None or call.approval.decision.approved):
                 call.approval = None
     run.status, run.can_retry, run.has_news, run.due_since, state.error = "running", False, False, entry.at, None
+
+
+def _handed_off(state: Transcript, run: RunState, entry: e.HandedOff) -> None:
+    run.agent, run.limits, run.handoff, run.answer = entry.target, entry.limits, None, None
+    run.is_handed_off = run.has_new_agent = True
+    run.answer_before_steering, run.rejected_answers = None, 0
+    followers = [name for name, holder in state.holders.items() if holder == entry.source]
+    state.holders |= dict.fromkeys([run.first_agent, *followers], entry.target)
+    state.holders.pop(entry.target, None)
+    if entry.call_id:  # an edit of the prompt, the tools or the model was meant for the agent that had the conversation
+        state.earlier_overrides[entry.source], most = state.overrides, state.overrides.max_messages
+        state.overrides = replace(state.earlier_overrides.pop(entry.target, Overrides()), max_messages=most)
+    if entry.messages is not None:
+        _rewrite(state, entry.messages, through=state.head)
+
+
+def _input_judged(state: Transcript, run: RunState, entry: e.InputChecked | e.InputDenied) -> None:
+    state.unchecked.remove(entry.input)
+    slots = state.window.slots
+    if type(entry) is e.InputDenied:
+        state.window.replace([slot for slot in slots if slot.ref != entry.input])
+        if entry.input == (run.start, 0):
+            run.denial = entry
+        elif not state.unchecked:
+            run.answer = run.answer_before_steering
+        return
+    run.answer_before_steering = None
+    if isinstance(entry, e.InputChecked) and entry.message is not None:
+        replacement = Slot.of((state.head, 0), entry.message)
+        state.window.replace([replacement if slot.ref == entry.input else slot for slot in slots])
 
 
 def _parked(state: Transcript, run: RunState, entry: e.RunPaused | e.RunWaiting) -> None:
@@ -236,7 +286,9 @@ def _model_replied(state: Transcript, run: RunState, entry: e.ModelReplied) -> N
     run.turns += 1
     for started in state.background.values():
         started.is_told = True
-    run.has_new_agent = False
+    run.has_new_agent = run.is_answered_by_tool = False
+    run.answer_before_steering = None
+    state.unchecked.clear()
     if not run.has_lost_call:
         _progress(run, entry)
     run.overflows, run.just_compacted, state.was_refused = 0, False, False
@@ -265,6 +317,7 @@ def _tool_finished(state: Transcript, run: RunState, entry: e.ToolFinished) -> N
         _add(state, entry.message)
         state.has_cuts |= entry.uncut is not None
         run.streaks.add(key_of(call.part.arguments, call.started, entry), entry.name)
+        _follow_result(state, run, entry)
     if state.waits:
         _drop_waits(state, call)
     if run.is_recovering and call.starts > 1 and entry.is_error:
@@ -283,7 +336,19 @@ def _tool_finished(state: Transcript, run: RunState, entry: e.ToolFinished) -> N
         if entry.is_error:
             run.rejected_answers += 1
         else:
-            run.answer = call.part.arguments
+            run.answer, run.is_answered_by_tool = call.part.arguments, False
+
+
+def _follow_result(state: Transcript, run: RunState, entry: e.ToolFinished) -> None:
+    if entry.answer is not None and run.answer is None:
+        run.answer, run.is_answered_by_tool = entry.answer, True
+    if entry.hands_to is not None:
+        run.handoff = entry.call_id, entry.name, entry.hands_to
+    if entry.found:
+        state.found = tuple(dict.fromkeys((*state.found, *entry.found)))
+    if len(state.found) > MAX_FOUND and not state.calls:
+        kept = {*entry.found, *state.found[len(entry.found) - MAX_FOUND :]}
+        state.found = tuple(name for name in state.found if name in kept)
 
 
 def _edited(state: Transcript, entry: e.Edited) -> None:
@@ -299,6 +364,7 @@ def _edited(state: Transcript, entry: e.Edited) -> None:
     else:
         for slot in _slots(state, entry.messages):
             state.window.append(slot)
+            state.unchecked += [slot.ref] * (slot.message.origin == CLIENT_ORIGIN)
     _trim(state)
 
 

@@ -100,6 +100,44 @@ class RunEnded(_Entry, frozen=True, tag="run_ended"):
     limit: str | None = None  # the setting that ended it
     answer: str | None = None  # structured output, as JSON
     cause: Cause | None = None
+    final_text: str | None = None  # an answer in words that is not the latest reply, such as a tool's result
+
+
+class HandedOff(_Entry, frozen=True, tag="handed_off"):
+    """The run goes on as another agent, and later prompts go to that one."""
+
+    source: str
+    target: str
+    call_id: str = ""  # none if an earlier run has handed the conversation over, and this one only follows it
+    limits: dict[str, float] = {}  # of the run's first agent, which hold to its end
+    messages: tuple[Message | Ref, ...] | None = None  # the conversation from now on, if it has been filtered
+
+
+class InputChecked(_Entry, frozen=True, tag="input_checked"):
+    """The guards have passed a prompt or a steering message."""
+
+    input: Ref
+    message: Message | None = None  # which takes its place
+
+
+class InputDenied(_Entry, frozen=True, tag="input_denied"):
+    """A guard has refused a prompt or a steering message, which leaves the conversation."""
+
+    input: Ref
+    guard: str
+    reason: str = ""
+
+
+class AnswerDenied(_Entry, frozen=True, tag="answer_denied"):
+    """A guard has refused an answer, which is not stored."""
+
+    guard: str
+    reason: str = ""
+    call_id: str = ""  # if it was a tool's result
+
+
+class ToolsChanged(_Entry, frozen=True, tag="tools_changed"):
+    withheld: tuple[str, ...] = ()  # all whose `when` does not hold now
 
 
 class InstructionsChanged(_Entry, frozen=True, tag="instructions_changed"):
@@ -173,6 +211,9 @@ class ToolFinished(_Entry, frozen=True, tag="tool_finished"):
     api: dict[str, Any] | None = None  # the API rendering of a returned output model; media bytes are left out
     console: str | None = None  # the console text of an output model of the user's, whose class a reader may not have
     times_alike: int = 0  # turns in which this call has had this result, if they are so many that the model is told
+    answer: str | None = None  # it ends the run, with this text or JSON
+    hands_to: str | None = None  # the agent that takes the run, once no call is open
+    found: tuple[str, ...] = ()  # tools that are offered from now on
 
     @property
     def is_error(self) -> bool:
@@ -412,6 +453,11 @@ Entry = (
     | RunPaused
     | RunWaiting
     | RunEnded
+    | HandedOff
+    | InputChecked
+    | InputDenied
+    | AnswerDenied
+    | ToolsChanged
     | InstructionsChanged
     | Steered
     | ModelReplied
@@ -535,7 +581,8 @@ def usage_of(entry: Entry) -> tuple[Usage, ...]:
 
 
 def message_at(entry: Entry, index: int) -> Message:
-    message = entry.messages[index] if isinstance(entry, Edited | Compacted) else getattr(entry, "message", None)
+    has_list = isinstance(entry, Edited | Compacted | HandedOff)
+    message = (getattr(entry, "messages", None) or ())[index] if has_list else getattr(entry, "message", None)
     if not isinstance(message, Message):
         raise LookupError(f"a {entry.event_type} entry has no message {index}")
     return message

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from perdure.journal.entries import Entry, ModelReplied
+from perdure.journal.entries import Entry, HandedOff, ModelReplied, RunEnded, RunResumed, RunStarted
 from perdure.types.deltas import TextDelta
 from perdure.types.event import AgentEvent
 from perdure.types.lifecycle import AgentState
@@ -49,8 +49,17 @@ def stored_event(seq: int, entry: Entry, source: str) -> AgentEvent:
     return AgentEvent(entry.event_type, entry, entry.at, source, seq)
 
 
+def source_after(entry: Entry, before: str) -> str:
+    """Whose the events are, from this entry on."""
+    if type(entry) is HandedOff:
+        return entry.target
+    return entry.agent or before if isinstance(entry, RunStarted | RunResumed) else before
+
+
 def unseen_text(entry: Entry, source: str, seen: str = "") -> AgentEvent | None:
     """A reply's text as one delta, for a reader who was not there while it streamed."""
     if type(entry) is ModelReplied and (text := entry.message.text.removeprefix(seen)):
         return AgentEvent(TextDelta.event_type, TextDelta(text), entry.at, source)
+    if type(entry) is RunEnded and entry.final_text:
+        return AgentEvent(TextDelta.event_type, TextDelta(entry.final_text), entry.at, source)
     return None

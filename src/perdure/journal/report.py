@@ -46,6 +46,8 @@ class Report:
                 self._started.add(entry.call_id)
             case e.ToolFinished() if entry.call_id in self._arguments:
                 self._add_result(entry)
+            case e.HandedOff():
+                self.agent = entry.target
             case e.RunPaused():
                 self.status = "paused"
             case e.RunWaiting():
@@ -89,6 +91,7 @@ class Report:
     def output(self, parse: Callable[[str], Any] | None) -> AgentOutput[Any]:
         """`parse` makes the typed value of a structured answer, or raises `ToolError`."""
         ending, text = self._ending, self._reply.message.text if self._reply else ""
+        text = text if ending is None or ending.final_text is None else ending.final_text
         content = OutputContent.text(text) if text or self.status == "finished" else OutputContent.EMPTY
         metadata: dict[str, Any] = {} if self.status == "finished" else {STATUS_KEY: self.status}
         parsed: Any = msgspec.UNSET

@@ -9,7 +9,7 @@ from perdure.journal.entries import Entry, Ref, message_at
 from perdure.journal.transcript import Facts, Transcript
 from perdure.journal.window import Calibration, Slot, Window
 
-VERSION = 8  # raise it whenever `apply` or a weight changes: older snapshots are then ignored
+VERSION = 9  # raise it whenever `apply` or a weight changes: older snapshots are then ignored
 
 
 class Checkpoint(Struct):

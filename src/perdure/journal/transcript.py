@@ -13,11 +13,12 @@ from perdure.journal.entries import ApprovalDecided, ApprovalRequested, Cause, P
 from perdure.journal.streaks import Streaks
 from perdure.journal.window import Window
 from perdure.types.counters import Counters
-from perdure.types.messages import ToolCallPart
+from perdure.types.messages import Message, ToolCallPart
 from perdure.types.settings import ThinkingLevel
 from perdure.types.time import time_ms, to_datetime
 
 ANSWER_TOOL = "final_answer"  # how a model without native structured output gives its answer
+CLIENT_ORIGIN = "perdure.client"  # of history that a server's caller has sent, which guards check as input
 
 
 class Approval(Struct):
@@ -97,7 +98,12 @@ class RunState(Struct):
     is_background: bool = False
     has_deps: bool = False
     client: e.Client | None = None
-    has_new_agent: bool = False  # it has been taken over since the last reply
+    has_new_agent: bool = False  # it has been taken over or handed off since the last reply
+    first_agent: str = ""  # the one that it was sent to, or that has taken it over
+    is_handed_off: bool = False
+    limits: dict[str, float] = field(default_factory=dict)  # as `HandedOff` has them
+    handoff: tuple[str, str, str] | None = None  # that waits for the other calls: its call, its tool and its target
+    denial: e.InputDenied | e.AnswerDenied | None = None  # for which it must fail
     due_since: int = 0  # when it last started, resumed or was given what it had parked for
     has_news: bool = False  # it is parked, and something that it waited for has come
     progress_at: int = 0
@@ -112,6 +118,8 @@ class RunState(Struct):
     spent: Spent = field(default_factory=Spent)
     worked_ms: int = 0
     answer: str | None = None  # what the model has offered, unless something has come after it
+    is_answered_by_tool: bool = False
+    answer_before_steering: str | None = None  # which stands again if the steering is denied
     rejected_answers: int = 0
     missing_answer: Literal["empty", "cut"] | None = None  # why the latest reply is blank where it should not be
     reminders: int = 0  # in a row
@@ -154,6 +162,11 @@ class Facts(Struct):
     windows: dict[str, int] = field(default_factory=dict)  # by model, as overflows have shown them
     was_refused: bool = False  # the latest request, of any run, overflowed
     has_cuts: bool = False
+    unchecked: list[e.Ref] = field(default_factory=list)  # inputs that neither a guard nor a model has read
+    holders: dict[str, str] = field(default_factory=dict)  # to whom the prompts for an agent have been handed
+    earlier_overrides: dict[str, Overrides] = field(default_factory=dict)  # by the agent that has handed off
+    withheld: tuple[str, ...] = ()  # as `ToolsChanged` has them
+    found: tuple[str, ...] = ()  # the tools that searches have found, earliest first
     first_drift: int = 0  # the first reply whose count was far above the estimate: the one that is warned of
     error: str | None = None
 
@@ -199,6 +212,10 @@ class Transcript(Facts):
         if not self.run.is_parked:
             return self.run.status
         return "paused" if self.needs_person else "running" if self.run.has_news else "waiting"
+
+
+def from_client(message: Message) -> Message:
+    return Message("user", message.parts, CLIENT_ORIGIN) if message.role == "user" else message
 
 
 def parse_arguments(text: str) -> dict[str, Any]:

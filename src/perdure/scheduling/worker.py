@@ -16,13 +16,15 @@ from perdure.types.text import new_id
 
 
 def programs_by_name(given: Iterable[Runnable[Any, Any]], where: str) -> dict[str, Program]:
-    """Under each of their names and aliases."""
+    """Under each name whose runs they can carry on. Where several can, it is the one that reaches the most."""
     found: dict[str, Program] = {}
+    named: dict[str, Program] = {}
     for one in given:
         if not isinstance(one, Runnable):
             raise ConfigError(f"{where} takes agents and workflows, not {one!r}")
-        for name in one.internal.names:
-            if found.setdefault(name, one.internal) is not one.internal:
+        for name, program in one.internal.reached.items():
+            found[name] = max(found.get(name, one.internal), one.internal, key=lambda first: len(first.names))
+            if named.setdefault(name, program) is not program:
                 raise ConfigError(
                     f"Two agents or workflows given to {where} have the same name, {name!r}. "
                     "Give each its own, with name=."

@@ -39,7 +39,7 @@ _logger = logging.getLogger("perdure.server")
 class Work:
     def __init__(self, agents: Sequence[Runnable[Any, Any]], runtime: Runtime, limits: ServerLimits) -> None:
         self._programs = programs_by_name(agents, "a server")
-        self._agents = {name: agent for agent in agents for name in agent.internal.names}
+        self._agents = {name: agent for agent in agents for name in (agent.name, *agent.internal.aliases)}
         self._runtime, self._store, self._limits = runtime, runtime.internal.store, limits
         self._attended: dict[str, tuple[AnySession, set[str]]] = {}  # each with the ids of its runs
         self._tasks: set[asyncio.Task[None]] = set()

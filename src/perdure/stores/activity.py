@@ -53,6 +53,8 @@ def changes_in(entries: Iterable[e.Entry], head: int) -> list[RunChange]:
         match entry:
             case e.RunStarted() | e.RunResumed():
                 changes.append(RunChange(entry.run_id, entry.agent or None, entry.at, "running", entry.at))
+            case e.HandedOff():  # a change of its own, so that each request counts for the agent that made it
+                changes.append(RunChange(agent=entry.target))
             case e.RunPaused() | e.RunWaiting():
                 change.status, change.changed_ms = "paused" if type(entry) is e.RunPaused else "waiting", entry.at
             case e.RunEnded():

@@ -33,6 +33,8 @@ class Turn:
     calls: list[Call]
     inputs: list[Input] = field(default_factory=list)  # that came before the next reply
     rejection: str | None = None  # of its answer
+    handed_to: str = ""
+    instructions: str = ""  # of the agent that it handed off to
 
 
 @dataclass
@@ -43,6 +45,7 @@ class RecordedRun:
     turns: list[Turn] = field(default_factory=list)
     values: list[e.ValuesChanged] = field(default_factory=list)  # stored with no result
     ending: e.RunEnded | None = None
+    verdicts: list[str] = field(default_factory=list)  # of guards that denied or replaced an input
 
     @property
     def was_cut_short(self) -> bool:
@@ -52,12 +55,12 @@ class RecordedRun:
         return self.ending.status == "failed" and self.ending.limit in (None, *_TIME_LIMITS)
 
 
-def read_runs(entries: Sequence[e.Entry]) -> list[RecordedRun]:
+def read_runs(entries: Sequence[e.Entry], instructions: str = "") -> list[RecordedRun]:
+    """`instructions` are those in force before these entries."""
     runs: list[RecordedRun] = []
     calls: dict[str, Call] = {}
     inputs: list[Input] = []
     values: list[e.ValuesChanged] = []
-    instructions = ""
     for entry in entries:
         match entry:
             case e.RunStarted():
@@ -67,12 +70,22 @@ def read_runs(entries: Sequence[e.Entry]) -> list[RecordedRun]:
                 instructions = entry.text
                 if runs and not runs[-1].turns:
                     runs[-1].instructions = instructions
+                elif runs and runs[-1].turns[-1].handed_to:
+                    runs[-1].turns[-1].instructions = instructions
             case e.BackgroundStarted(held=e.PendingCall() as held):  # which a replay asks for, and gives, on the spot
                 calls[entry.call_id].held, calls[entry.call_id].decision = held, e.ApprovalDecided(entry.call_id, True)
             case e.BackgroundFinished() if runs and not runs[-1].prompt.parts:
                 runs[-1].prompt = entry.message
             case e.BackgroundFinished():
                 inputs.append(e.Steered(entry.message))
+            case e.HandedOff() if entry.call_id:
+                runs[-1].turns[-1].handed_to, runs[-1].turns[-1].instructions = entry.target, instructions
+            case e.InputDenied() if runs:
+                runs[-1].verdicts.append("denied")
+            case e.InputChecked(message=Message() as message) if runs:
+                runs[-1].verdicts.append(f"replaced by {message.text!r}")
+            case e.AnswerDenied(call_id=""):  # the answer was not stored, so there is no reply to give again
+                inputs = runs[-1].turns.pop().inputs + inputs
             case e.Steered():
                 inputs.append(entry)
             case e.Edited():
@@ -120,6 +133,7 @@ class Fact:
 
 def facts_of(run: RecordedRun) -> Iterator[Fact]:
     """What the agent decided, as against what the model, the tools and people did. In order."""
+    yield Fact("inputs", "the inputs", ", ".join(run.verdicts) or "passed")
     if run.turns:
         yield Fact("instructions", "the instructions", run.instructions)
     for t, turn in enumerate(run.turns, 1):
@@ -131,6 +145,9 @@ def facts_of(run: RecordedRun) -> Iterator[Fact]:
         if not turn.calls:
             verdict = "not rejected" if turn.rejection is None else "rejected"
             yield Fact("answer", f"turn {t}, the answer", verdict, turn.rejection or "")
+        if turn.handed_to:
+            yield Fact("handoff", f"turn {t}, the handoff", f"went to {turn.handed_to}")
+            yield Fact("instructions", f"the instructions after turn {t}", turn.instructions)
     yield ending_of(run)
 
 
@@ -153,8 +170,8 @@ def ending_of(run: RecordedRun) -> Fact:
     match run.ending:
         case e.RunEnded(status="failed", limit=limit, error=error):
             what, detail = f"the run reached {limit}" if limit else "the run failed", "" if limit else error or ""
-        case e.RunEnded(status="finished", answer=answer):
-            what, detail = f"the run finished with {'text' if answer is None else answer}", ""
+        case e.RunEnded(status="finished", answer=answer, final_text=text):
+            what, detail = f"the run finished with {answer or text or 'text'}", ""
         case _:
             what, detail = "the run did not finish", ""
     return Fact("ending", "the end", what, detail)

@@ -20,7 +20,7 @@ from perdure.run import Run
 from perdure.runtime import Runtime
 from perdure.session import Session
 from perdure.testing.recording import Fact, RecordedRun, ending_of, facts_of, read_runs
-from perdure.testing.stand_ins import RecordedModel, offline, post_inputs, set_values, stand_ins_for
+from perdure.testing.stand_ins import RecordedModel, StandIn, offline, post_inputs, set_values
 from perdure.types.errors import ConfigError
 from perdure.types.output import AgentOutput, RunError
 
@@ -55,14 +55,17 @@ async def replay(
     if not (runs := read_runs(stored.entries)):
         raise ConfigError("The recording holds no run, so there is nothing to replay")
     model, outputs = RecordedModel(), []
-    tools = stand_ins_for(agent, runs, model)
-    unchecked = {tool.name for tool in tools if tool.real is None}
+    agents = offline(agent, runs, model)
+    unchecked = {
+        tool.name for one in agents.values() for tool in one.tools if isinstance(tool, StandIn) and not tool.real
+    }
     async with Runtime() as runtime:
-        agent = offline(agent, model, tools)
+        agent = agents[agent.name]
         session = await runtime.session(agent, stored.info.id[:_LONGEST_ID], deps=deps, context=context)
         for number, recorded in enumerate(runs, 1):
+            instructions = session.internal.owner.log.state.instructions
             outputs.append(await _play(session, model, recorded))
-            now = await _last_run(session)
+            now = await _last_run(session, instructions)
             if difference := _first_difference(recorded, now, ignored, unchecked):
                 raise ReplayError(
                     f"Run {number} ({head_and_tail(recorded.prompt.text, 200)!r}) differs at {difference}"
@@ -80,11 +83,11 @@ async def _stored(recording: object) -> NewSession:
     return parse_export(recording, None)[0]
 
 
-async def _last_run(session: Session[Any, Any]) -> RecordedRun:
+async def _last_run(session: Session[Any, Any], instructions: str) -> RecordedRun:
     log = session.internal.owner.log
     assert log.state.run is not None
-    [run] = read_runs([entry async for _, entry in entries_of(log.store, session.id, log.state.run.start, log.stored)])
-    run.instructions = log.state.instructions  # an earlier run may have set them
+    entries = [entry async for _, entry in entries_of(log.store, session.id, log.state.run.start, log.stored)]
+    [run] = read_runs(entries, instructions)
     return run
 
 

@@ -7,14 +7,18 @@ import copy
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import replace as changed
-from typing import Any
+from functools import partial, wraps
+from typing import Any, cast
 
 from msgspec.structs import replace
 
 from perdure.agent import Agent
 from perdure.context import AgentContext
+from perdure.engine.agents.handoffs import Handoff, handoffs_of
 from perdure.engine.core.log import Log
 from perdure.engine.core.scope import RunScope, Stop, current
+from perdure.hook_lists import Hook, each
+from perdure.hooks import Deny, Hooks
 from perdure.journal import entries as e
 from perdure.journal.cuts import PAGING_TOOL
 from perdure.journal.transcript import ANSWER_TOOL
@@ -22,6 +26,7 @@ from perdure.ports.model import Model, ModelEvent, ModelReply, ModelRequest
 from perdure.ports.model_settings import Compaction
 from perdure.testing.recording import Call, Input, RecordedRun, Turn
 from perdure.tools.base import Arguments, Tool
+from perdure.tools.threads import call_user
 from perdure.types.errors import ModelError
 from perdure.types.messages import ToolCallPart
 from perdure.types.text import new_id
@@ -67,6 +72,8 @@ class StandIn(Tool):
     def __init__(self, name: str, real: Tool | None, model: RecordedModel) -> None:
         self.name, self.real, self._model = name, real, model
         self.description, self.repeatable = (real.description, real.repeatable) if real else ("", True)
+        if real:
+            self.offered_when, self.ends_run = real.offered_when, real.ends_run
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -88,10 +95,26 @@ class StandIn(Tool):
         result = call.result or e.ToolFinished("", self.name, "No result was recorded.", "error")
         if call.start and call.decision and call.decision.arguments is not None:  # the engine will say so again
             result = replace(result, content=result.content.split("\n", 1)[-1])
-        return replace(result, call_id=ctx.idempotency_key)
+        return replace(result, call_id=ctx.idempotency_key, hands_to=None, answer=None if self.real else result.answer)
 
 
-def stand_ins_for(agent: Agent[Any, Any], runs: Sequence[RecordedRun], model: RecordedModel) -> list[StandIn]:
+def offline(first: Agent[Any, Any], runs: Sequence[RecordedRun], model: RecordedModel) -> dict[str, Agent[Any, Any]]:
+    """A copy of the agent, and of each that it reaches by handoffs, by name."""
+    copies: dict[str, Agent[Any, Any]] = {}
+    for program in dict.fromkeys(first.internal.reached.values()):
+        agent = cast(Agent[Any, Any], program.definition.settings)
+        tools: list[Tool] = [*_stand_ins_for(agent, runs, model)]
+        for one in handoffs_of(program):
+            target = partial(copies.__getitem__, one.target.name)
+            tools.append(Handoff(target, one.name, one.description, one.offered_when, one.history))
+        # Recorded results and answers have been through their hooks, so all that is left to find is a new denial.
+        guards = [Hooks(on_output=_only_denying(guard)) for guard in each(agent.hooks.on_output)]
+        hooks = [changed(agent.hooks, after_tool=None, on_output=None), *guards]
+        copies[agent.name] = agent.replace(model, tools=tools, hooks=hooks, compaction=Compaction())
+    return copies
+
+
+def _stand_ins_for(agent: Agent[Any, Any], runs: Sequence[RecordedRun], model: RecordedModel) -> list[StandIn]:
     """A toolset cannot be listed without connecting to it, so the recording names its tools, and an edit's too."""
     tools: dict[str, Tool | None] = {tool.name: tool for tool in agent.tools if isinstance(tool, Tool)}
     turns = [turn for run in runs for turn in run.turns]
@@ -100,12 +123,15 @@ def stand_ins_for(agent: Agent[Any, Any], runs: Sequence[RecordedRun], model: Re
     if len(tools) < len(agent.tools):
         names += [call.part.name for turn in turns for call in turn.calls]
     tools |= {name: None for name in names if name not in (*tools, ANSWER_TOOL, PAGING_TOOL)}
-    return [StandIn(name, real, model) for name, real in tools.items()]
+    return [StandIn(name, real, model) for name, real in tools.items() if not isinstance(real, Handoff)]
 
 
-def offline(agent: Agent[Any, Any], model: RecordedModel, tools: Sequence[StandIn]) -> Agent[Any, Any]:
-    hooks = changed(agent.hooks, after_tool=None)  # a recorded result has been through it
-    return agent.replace(model, tools=tools, hooks=hooks, compaction=Compaction())
+def _only_denying(guard: Hook) -> Hook:
+    @wraps(guard, updated=())
+    async def check(ctx: AgentContext[Any], value: Any) -> Deny | None:
+        return verdict if isinstance(verdict := await call_user(guard, ctx, value), Deny) else None
+
+    return check
 
 
 async def post_inputs(log: Log, inputs: Iterable[Input]) -> None:

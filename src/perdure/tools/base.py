@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,8 +13,10 @@ import msgspec
 from perdure.context import AgentContext
 from perdure.ports.model import ToolSpec
 from perdure.tools.repair import repaired
+from perdure.types.errors import ConfigError
 from perdure.types.text import clean, clean_json
 
+Condition = Callable[[AgentContext[Any]], Any]  # sync or async
 _PROSE = ("description", "title", "examples", "$comment", "deprecated")
 _HOLD_NAMES = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _HOLD_SETS = ("required", "enum")
@@ -36,6 +38,8 @@ class Tool(ABC):
     repeatable: bool = False  # safe to run again when a crash has left its outcome unknown
     timeout: float | None = None  # seconds
     approval_timeout: float | None = None  # seconds, after which a call that nobody has decided on is denied
+    offered_when: Condition | None = None  # asked before each request, and again before a call starts
+    ends_run = False  # a result that is no error is the run's answer
     asks_questions = False  # as `context.questions` describes
 
     @property
@@ -72,6 +76,12 @@ class Tool(ABC):
         return f"<Tool {self.name}>"
 
 
+def checked_condition(when: Condition | None) -> Condition | None:
+    if not (when is None or callable(when)):
+        raise ConfigError("when takes a function of the context, such as lambda ctx: ctx.deps.is_manager")
+    return when
+
+
 def schema_digest(schema: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(schema, order="sorted")).hexdigest()[:16]
 
@@ -100,7 +110,13 @@ class Toolset(Protocol):
     async def list_tools(self) -> Sequence[Tool]:
         """Called at the start of each execution. On a name clash the later tool gets a numbered suffix.
 
-        It is given the run's context if it has a parameter `ctx`. If the toolset has a number `revision`, it is called
+        It is given the run's context if it takes one. If the toolset has a number `revision`, it is called
         again before the next model call whenever that has changed.
         """
         ...
+
+
+class ContextToolset(Protocol):
+    """A `Toolset` that cannot be listed without the context."""
+
+    async def list_tools(self, ctx: AgentContext[Any], /) -> Sequence[Tool]: ...

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from perdure.context import AgentContext
-from perdure.tools.base import Arguments, Tool
+from perdure.tools.base import Arguments, Condition, Tool, checked_condition
 from perdure.tools.schema import schema_of, validate_arguments
 from perdure.tools.signature import Signature, innermost, read_docstring
 from perdure.tools.threads import call_user
@@ -32,6 +32,8 @@ class ToolOptions(TypedDict, total=False):
     approval_timeout: Duration | None
     timeout: Duration | None
     reconcile: Callable[..., Any] | None
+    when: Condition | None
+    ends_run: bool
 
 
 class FunctionTool(Tool, Generic[P, R]):
@@ -48,6 +50,8 @@ class FunctionTool(Tool, Generic[P, R]):
         approval_timeout: Duration | None = None,
         timeout: Duration | None = None,
         reconcile: Callable[..., Any] | None = None,
+        when: Condition | None = None,
+        ends_run: bool = False,
     ) -> None:
         if not callable(function):
             raise ConfigError(f"A tool is a function, a Tool or a Toolset, not {function!r}")
@@ -65,17 +69,10 @@ class FunctionTool(Tool, Generic[P, R]):
         self.repeatable = repeatable
         self.timeout = timeout
         self.signature = Signature(function)
-        self._approval = self._companion("approval", approval) if callable(approval) else bool(approval)
-        self._reconcile = self._companion("reconcile", reconcile) if reconcile else None
-
-    def _companion(self, role: str, function: Callable[..., Any]) -> tuple[Callable[..., Any], Signature]:
-        """A function that takes some of this tool's parameters, by name."""
-        signature = Signature(function)
-        for name, parameter in signature.parameters.items():
-            if name not in self.signature.parameters and parameter.default is parameter.empty:
-                choices = ", ".join(["ctx", *self.signature.parameters])
-                raise ConfigError(f"The {role} function of {self.name} takes {name!r}, but may take only: {choices}")
-        return function, signature
+        self.offered_when, self.ends_run = checked_condition(when), ends_run
+        names = self.signature.parameters
+        self._approval = companion(self.name, "approval", approval, names) if callable(approval) else bool(approval)
+        self._reconcile = companion(self.name, "reconcile", reconcile, names) if reconcile else None
 
     @cached_property
     def _adapter(self) -> TypeAdapter[dict[str, Any]]:
@@ -101,15 +98,15 @@ class FunctionTool(Tool, Generic[P, R]):
         return self._adapter.validate_python(arguments)
 
     async def run(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> Any:
-        return await _call(self.function, self.signature, ctx, arguments)
+        return await call_by_name(self.function, self.signature, ctx, arguments)
 
     async def needs_approval(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> bool:
         if isinstance(self._approval, bool):
             return self._approval
-        return bool(await _call(*self._approval, ctx, arguments))
+        return bool(await call_by_name(*self._approval, ctx, arguments))
 
     async def reconcile(self, ctx: AgentContext[Any], arguments: dict[str, Any]) -> Any:
-        return await _call(*self._reconcile, ctx, arguments) if self._reconcile else None
+        return await call_by_name(*self._reconcile, ctx, arguments) if self._reconcile else None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -126,7 +123,21 @@ class FunctionTool(Tool, Generic[P, R]):
         return bound
 
 
-async def _call(function: Callable[..., Any], signature: Signature, ctx: AgentContext[Any], arguments: Any) -> Any:
+def companion(
+    tool: str, role: str, function: Callable[..., Any], parameters: Collection[str]
+) -> tuple[Callable[..., Any], Signature]:
+    """A function that takes some of a tool's parameters, by name."""
+    signature = Signature(function)
+    for name, parameter in signature.parameters.items():
+        if name not in parameters and parameter.default is parameter.empty:
+            choices = ", ".join(["ctx", *parameters])
+            raise ConfigError(f"The {role} function of {tool} takes {name!r}, but may take only: {choices}")
+    return function, signature
+
+
+async def call_by_name(
+    function: Callable[..., Any], signature: Signature, ctx: AgentContext[Any], arguments: Any
+) -> Any:
     positional, keywords = signature.bind(ctx, arguments)
     return await call_user(function, *positional, **keywords)
 
@@ -146,6 +157,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         approval_timeout: How long a call waits for a decision, after which it counts as denied.
         timeout: Seconds that one call may take.
         reconcile: After a crash inside a call, finds out what happened and returns the result, or None.
+        when: A function of the context, asked each turn. While it is false the tool is neither shown nor run.
+        ends_run: Whether a result is the run's answer, so that the model is not asked again.
     """
     if function is None:
         return lambda function: FunctionTool(function, **options)

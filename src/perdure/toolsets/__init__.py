@@ -1,5 +1,6 @@
 """Ways to give an agent more than fits in its prompt. Each loads its dependencies when it is first used."""
 
 from perdure.toolsets.skills import Skills
+from perdure.toolsets.tool_search import ToolSearch
 
-__all__ = ["Skills"]
+__all__ = ["Skills", "ToolSearch"]

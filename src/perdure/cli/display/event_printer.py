@@ -45,6 +45,7 @@ class EventPrinter:
         self.activity = ""  # what is being waited for, if anything
         self._show, self._in_colour, self._in_full = show, in_colour, in_full
         self._has_shown = False
+        self._prompt_seq: int | None = None
         self._since = time.monotonic()
         self._streamed = 0  # characters of the present reply
         self._last_text = self._thought = ""
@@ -100,6 +101,7 @@ class EventPrinter:
                 self._arguments[result.call_id] = self._in_background.pop(result.call_id, {})
                 self._finished(result, "background › ")
             case e.RunStarted() | e.Steered():
+                self._prompt_seq = event.seq if isinstance(data, e.RunStarted) else self._prompt_seq
                 self.wait_for("Working")
                 if self.shows_prompts or isinstance(data, e.Steered):
                     self.block(self._prompt(data.message))
@@ -117,6 +119,10 @@ class EventPrinter:
                 self.note(f"Compacted the conversation from {before} to {after} tokens.")
             case e.AnswerRejected():
                 self.note(f"The answer was sent back: {data.message.text}", "yellow")
+            case e.InputDenied() if self._prompt_seq != data.input[0]:  # a denied prompt is told by its run's failure
+                self.note(f"The guard {data.guard} denied a message, so no model reads it: {data.reason}", "yellow")
+            case e.InputChecked(message=Message() as message):
+                self.note(f"A guard changed the message to: {message.text}")
             case e.RunPaused():
                 self.reset()
             case e.RunEnded():
@@ -129,11 +135,15 @@ class EventPrinter:
         match data:
             case e.ModelReplied():
                 self.expect_calls(data.message)
+            case e.HandedOff() if data.call_id:
+                self.note(f"{caller}{data.source} handed the conversation to {data.target}.", "cyan")
             case e.ToolStarted() if data.name != ANSWER_TOOL:
                 self._arguments.setdefault(data.call_id, data.arguments)
                 self._running[data.call_id] = _Running(caller + data.name)
             case e.ToolOutput(call_id, text) if running := self._running.get(call_id):
                 running.output = (running.output + text)[-_TAIL_CHARACTERS:]
+            case e.ToolFinished(hands_to=str()):  # the handoff itself is shown
+                self._running.pop(data.call_id, None)
             case e.ToolFinished() if data.name != ANSWER_TOOL:
                 self._finished(data, caller)
             case e.SubagentEvent():
@@ -174,6 +184,9 @@ class EventPrinter:
         self.block(Group(*shown))
 
     def _ended(self, ending: e.RunEnded) -> None:
+        if ending.final_text:
+            self.prose.add(ending.final_text[self._streamed :])
+            self.prose.end(is_answer=True)
         self.reset()
         if ending.answer is not None and self.shows_answer and not self._last_text.lstrip().startswith("{"):
             self.block(CodeOutputModel(content=ending.answer, language="json").renderable())

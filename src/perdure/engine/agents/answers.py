@@ -12,7 +12,7 @@ from perdure.engine.agents.unwrapping import WRAPPER, enclosed, layers, pieces_o
 from perdure.journal.transcript import ANSWER_TOOL
 from perdure.tools.base import Arguments, Tool
 from perdure.tools.repair import repaired
-from perdure.tools.schema import schema_of, validate_json
+from perdure.tools.schema import schema_of, to_json_value, validate_json
 from perdure.types.errors import ConfigError, ToolError, describe
 
 
@@ -109,6 +109,14 @@ class OutputType(Tool):
 
     def parse(self, answer: str) -> Any:
         return validate_json(self._adapter, answer)
+
+    def written(self, value: Any) -> str:
+        """The JSON of a value from Python, or `ToolError` if it is no answer."""
+        self.parse(answer := msgspec.json.encode(to_json_value(self._adapter, value)).decode())
+        return answer
+
+    def as_arguments(self, answer: str) -> str:
+        return f'{{"{WRAPPER}":{answer}}}' if self._wrapped else answer
 
     def validate(self, arguments: dict[str, Any]) -> Arguments:
         return Arguments(arguments, self.accept(msgspec.json.encode(arguments).decode()))

@@ -30,6 +30,7 @@ class Background(Tool):
     def __init__(self, tool: Tool) -> None:
         self.tool, self.name, self.description = tool, tool.name, f"{tool.description}\n\n{_LATER}".lstrip()
         self.repeatable, self.timeout, self.approval_timeout = tool.repeatable, tool.timeout, tool.approval_timeout
+        self.offered_when = tool.offered_when
 
     @property
     def parameters(self) -> dict[str, Any]:

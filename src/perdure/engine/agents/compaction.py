@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from perdure.engine.agents.guards import check_inputs
 from perdure.engine.agents.stretch import AgentStretch
 from perdure.engine.agents.summary import summarise
 from perdure.journal.entries import Compacted
@@ -24,6 +25,8 @@ _SUMMARY_OPENING = "Summary of the earlier conversation, which has been removed 
 
 async def compact(stretch: AgentStretch, on_request: bool = False, is_last_resort: bool = False) -> bool:
     """Stage a compaction and return True, or return False if none is worth making."""
+    if on_request:
+        await check_inputs(stretch.scope, stretch.agent.hooks.on_input)
     state, config = stretch.state, stretch.config
     before = state.window.project(config.overhead)
     overflows = state.active_run.overflows if state.active_run else 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import inspect
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -16,6 +15,8 @@ import msgspec
 from perdure.context import AgentContext
 from perdure.engine.agents.client_tools import client_tools
 from perdure.engine.agents.definition import Definition, Settings
+from perdure.engine.agents.finder import Finder
+from perdure.engine.agents.handoffs import Handoff
 from perdure.engine.core.live import Live
 from perdure.journal.actions import Policy
 from perdure.journal.cuts import PAGING_TOOL
@@ -26,6 +27,7 @@ from perdure.ports.model import Model, ToolSpec, model_id
 from perdure.ports.model_settings import AgentConfig
 from perdure.tools.base import Tool, Toolset
 from perdure.tools.function import as_tool
+from perdure.tools.signature import Signature
 from perdure.types.conversation import Projection
 from perdure.types.errors import AgentError, ConfigError, describe
 
@@ -102,7 +104,7 @@ def checked_tools(given: Iterable[Any]) -> tuple[Tool | Toolset, ...]:
             tools += checked_tools(one)
         else:
             tools.append(one if isinstance(one, Toolset) else as_tool(one))
-    names = Counter(tool.spec.name for tool in tools if isinstance(tool, Tool))
+    names = Counter(tool.spec.name for tool in tools if isinstance(tool, Tool) and not _is_lazy(tool))
     for name, uses in names.items():
         if uses > 1 or name in _RESERVED:
             problem = "is used twice" if uses > 1 else "is perdure's own"
@@ -110,26 +112,44 @@ def checked_tools(given: Iterable[Any]) -> tuple[Tool | Toolset, ...]:
     return tuple(tools)
 
 
-async def list_tools(agent: Settings, ctx: AgentContext[Any]) -> list[Tool]:
-    tools = {tool.name: tool for tool in agent.tools if isinstance(tool, Tool)}
+def _is_lazy(tool: Tool) -> bool:
+    return isinstance(tool, Handoff) and tool.is_lazy
+
+
+async def list_tools(given: Sequence[Tool | Toolset], ctx: AgentContext[Any]) -> list[Tool]:
+    tools = {tool.name: tool for tool in given if isinstance(tool, Tool)}
     # Side by side, since each may be a server that takes seconds to start.
-    listings = [asyncio.ensure_future(_listed(one, ctx)) for one in agent.tools if not isinstance(one, Tool)]
+    listings = [asyncio.ensure_future(_listed(one, ctx)) for one in given if not isinstance(one, Tool)]
     try:
         for listed in await asyncio.gather(*listings) if listings else ():
             for tool in listed:
-                if tool.name in tools or tool.name in _RESERVED:
-                    tool = _renamed(tool, tools)
-                tools[tool.name] = tool
+                if isinstance(tool, Handoff):
+                    raise ConfigError("A handoff goes in Agent(tools=…), not in a toolset. Its when= can hide it.")
+                _add(tool, tools)
     finally:
         for listing in listings:
             listing.cancel()
+    every = dict(tools)
+    for finder in (tool for tool in tools.values() if isinstance(tool, Finder)):
+        finder.tools = [_add(tool, every) for tool in finder.tools]
     return list(tools.values())
+
+
+def _add(tool: Tool, tools: dict[str, Tool]) -> Tool:
+    if tool.name in tools or tool.name in _RESERVED:
+        tool = _renamed(tool, tools)
+    return tools.setdefault(tool.name, tool)
 
 
 async def _listed(toolset: Toolset, ctx: AgentContext[Any]) -> Sequence[Tool]:
     try:
         listing: Callable[..., Awaitable[Sequence[Tool]]] = toolset.list_tools
-        return await (listing(ctx=ctx) if "ctx" in inspect.signature(listing).parameters else listing())
+        signature = Signature(listing)  # which knows the context by its name or its type, but any name will do here
+        required = {
+            name: ctx for name, one in signature.parameters.items() if one.default is one.empty or name == "ctx"
+        }
+        positional, keywords = signature.bind(ctx, required)
+        return await listing(*positional, **keywords)
     except SystemExit as error:  # which would end the event loop, from a task of its own
         raise AgentError(f"A toolset raised {describe(error)}") from error
 
@@ -139,6 +159,11 @@ def _renamed(tool: Tool, taken: Iterable[str]) -> Tool:
     twin.name = next(name for n in count(2) if (name := f"{tool.name}_{n}") not in taken)
     vars(twin).pop("spec", None)
     return twin
+
+
+def _found(chosen: list[Tool], names: tuple[str, ...]) -> list[Tool]:
+    hidden = {tool.name: tool for one in chosen if names and isinstance(one, Finder) for tool in one.tools}
+    return [hidden[name] for name in names if name in hidden]
 
 
 def window_of(model: Model) -> int | None:
@@ -167,9 +192,13 @@ class TurnConfig:
         self.output_schema = output.parameters if output and self.model.native_output else None
         answer = [output] if output and not self.output_schema else []
         chosen = edits.chosen_tools(cache.tools_of(agent), state.overrides)
-        self.tools = {tool.name: tool for tool in (*chosen, *answer, *extra)}
+        in_view = (*chosen, *answer, *extra, *_found(chosen, state.found))
+        self.conditional = [tool for tool in in_view if tool.offered_when is not None]
+        self.tools = {
+            tool.name: tool for tool in in_view if tool.offered_when is None or tool.name not in state.withheld
+        }
         if state.run and state.run.client:
-            taken = {*_RESERVED, *self.tools, *(tool.name for tool in cache.tools_of(agent))}
+            taken = {*_RESERVED, *self.tools, *(tool.name for tool in (*cache.tools_of(agent), *in_view))}
             self.tools |= {tool.name: tool for tool in client_tools(state.run, taken)}
         if (specs := tuple(tool.spec for tool in self.tools.values())) != cache.specs:
             cache.specs = specs
@@ -180,6 +209,10 @@ class TurnConfig:
         self._threshold = agent.compaction.threshold
         self._window, self._policy = self._limits(self.model.context_window)
         self._may_be_in_table = not self.model.context_window
+
+    def find(self, name: str) -> Tool | None:
+        """A tool on offer, or one that a search could find."""
+        return self.tools.get(name) or next(iter(_found(list(self.tools.values()), (name,))), None)
 
     def window(self, tokens: float) -> int | None:
         """The context window, as far as it matters to something of this size."""

@@ -19,18 +19,22 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
 
 
 async def reply_from(model: Model, request: ModelRequest, scope: RunScope, live: Live | None) -> ModelReply:
-    """With `live`, the deltas and the retries are shown there."""
+    """With `live`, the retries are shown there, and so are the deltas unless a guard must see the reply first."""
     on_failed_attempt.set(lambda usage: scope.log.stage(AttemptFailed((scope.budget.priced(usage),))))
     try:
-        return await _with_retries(model, request, scope.ctx.config.max_retries, live)
+        return await _with_retries(
+            model, request, scope.ctx.config.max_retries, live, scope.program.hooks.on_output is not None
+        )
     finally:
         on_failed_attempt.set(None)
 
 
-async def _with_retries(model: Model, request: ModelRequest, retries: int, live: Live | None) -> ModelReply:
+async def _with_retries(
+    model: Model, request: ModelRequest, retries: int, live: Live | None, is_held: bool
+) -> ModelReply:
     for attempt in count(1):
         try:
-            return await _attempt(model, request, live)
+            return await _attempt(model, request, None if is_held else live)
         except ModelError as error:
             if not error.retryable or attempt > retries:
                 if attempt > 1:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,16 +15,26 @@ from perdure.engine.agents.background import Background, start_in_background
 from perdure.engine.agents.client_tools import ClientTool, answered_by_client, ask_client
 from perdure.engine.agents.config import TurnConfig, cache_of, edits_of, list_tools
 from perdure.engine.agents.definition import Definition
-from perdure.engine.calls.admission import Admission, admit, invalid, without_tool, written_arguments
+from perdure.engine.agents.guards import result_as_answer
+from perdure.engine.agents.handoffs import Handoff
+from perdure.engine.calls.admission import Admission, Admitted, admit, invalid, without_tool, written_arguments
 from perdure.engine.calls.results import result_of
 from perdure.engine.core.scope import RunScope
 from perdure.journal.actions import not_run
 from perdure.journal.cuts import PAGING_TOOL, head_and_tail
-from perdure.journal.entries import BackgroundFinished, ToolFinished, WaitStarted, message_at
+from perdure.journal.entries import (
+    AnswerDenied,
+    BackgroundFinished,
+    ToolFinished,
+    ToolsChanged,
+    WaitStarted,
+    message_at,
+)
 from perdure.journal.streaks import key_of
 from perdure.journal.transcript import OpenCall
 from perdure.journal.weight import weigh_text
 from perdure.tools.base import Tool
+from perdure.tools.threads import call_user
 from perdure.types.errors import ToolError
 
 _ALWAYS_FITS = 600  # characters
@@ -37,14 +49,16 @@ class AgentStretch:
         self.state, self.log, self.live = scope.state, scope.log, scope.live
         self.cache = cache_of(scope.live)
         self._config: TurnConfig | None = None
-        self._config_has_cuts = False
+        self._config_is_for: object = None
+        self._denials: dict[str, AnswerDenied] = {}  # by call id, until that call's result is staged
         self._changing: list[Any] = [one for one in self.agent.tools if hasattr(one, "revision")]
         self._revisions: list[int] = []
 
     @property
     def config(self) -> TurnConfig:
-        if self._config is None or self._config_has_cuts != self.state.has_cuts:
-            self._config_has_cuts = self.state.has_cuts
+        offered = self.state.has_cuts, self.state.found, self.state.withheld
+        if self._config is None or self._config_is_for != offered:
+            self._config_is_for = offered
             edits = edits_of(self.scope.services.edits, self.log.session_id)
             paging = [ReadResult(self)] if self.state.has_cuts else []
             self._config = TurnConfig(self.definition, self.state, self.cache, edits, paging)
@@ -52,12 +66,20 @@ class AgentStretch:
 
     async def list_tools(self) -> None:
         self._revisions = [toolset.revision for toolset in self._changing]
-        self.cache.listed = self.agent, await list_tools(self.agent, self.scope.ctx)
+        self.cache.listed = self.agent, await list_tools(self.agent.tools, self.scope.ctx)
         self.forget_config()
 
-    @property
-    def has_stale_tools(self) -> bool:
-        return bool(self._changing) and self._revisions != [toolset.revision for toolset in self._changing]
+    async def choose_tools(self) -> None:
+        """Settle which the next request offers."""
+        if self._changing and self._revisions != [toolset.revision for toolset in self._changing]:
+            await self.list_tools()
+        if not (self.config.conditional or self.state.withheld):
+            return
+        conditions = [(tool.name, tool.offered_when) for tool in self.config.conditional]
+        withheld = tuple([name for name, when in conditions if when and not await call_user(when, self.scope.ctx)])
+        if withheld != self.state.withheld:
+            self.log.stage(ToolsChanged(withheld))
+            self.scope.tracer.note("perdure.tools_changed", {"perdure.withheld": withheld})
 
     def forget_config(self) -> None:
         self._config = None
@@ -79,11 +101,31 @@ class AgentStretch:
             return await ask_client(self.scope, call, tool)
         if isinstance(tool, Background):
             return await start_in_background(self.scope, call, tool)
-        return await admit(self.scope, call, tool)
+        if isinstance(tool, Handoff) and call.started is None and self._follows_handoff(call):
+            return not_run(call, "only the first transfer of a reply counts")
+        admission = await admit(self.scope, call, tool)
+        if type(admission) is Admitted and (tool.ends_run or isinstance(tool, Handoff)):
+            admission.finish = partial(self._finish, tool)
+        return admission
+
+    def _follows_handoff(self, call: OpenCall) -> bool:
+        earlier = takewhile(lambda one: one is not call, self.state.calls.values())
+        tools = (self.config.tools.get(one.part.name) for one in earlier)
+        return self.scope.run.handoff is not None or any(isinstance(tool, Handoff) for tool in tools)
+
+    async def _finish(self, tool: Tool, result: ToolFinished) -> ToolFinished:
+        if isinstance(tool, Handoff):
+            return replace(result, hands_to=tool.target.name)
+        result, denial = await result_as_answer(self.scope, self.definition.output, result)
+        if denial is not None:
+            self._denials[result.call_id] = denial
+        return result
 
     def fit(self, result: ToolFinished) -> ToolFinished:
         """Mark a result that keeps coming, and cut a long one. The note in the cut names its place in the journal."""
         call = self.state.calls[result.call_id]
+        if self._denials and (denial := self._denials.pop(result.call_id, None)):
+            self.log.stage(denial)
         if (times := self.scope.run.streaks.length_with(key_of(call.part.arguments, call.started, result))) >= _TOLD_AT:
             result = replace(result, times_alike=times)
         if len(result.content) <= (room := self.room_for(result.content)):

@@ -3,21 +3,23 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from perdure.engine.agents.client_tools import first_tool_choice
 from perdure.engine.agents.config import window_of
+from perdure.engine.agents.guards import check_reply
 from perdure.engine.agents.retry import reply_from
 from perdure.engine.agents.stretch import AgentStretch, no_such_tool
 from perdure.engine.core.budgets import check_budgets
 from perdure.engine.core.limits import limit_reached
-from perdure.journal.entries import ContextOverflowed, ModelReplied
+from perdure.journal.entries import AnswerDenied, ContextOverflowed, ModelReplied
 from perdure.journal.events import ModelStarted
 from perdure.journal.history import valid_history
 from perdure.ports.model import ModelReply, ModelRequest
 from perdure.tools.threads import call_user
-from perdure.types.errors import ConfigError, ModelError
+from perdure.types.errors import AgentError, ConfigError, ModelError
 from perdure.types.messages import Message, StopReason, ToolCallPart, Usage
 from perdure.types.text import new_id
 
@@ -27,6 +29,7 @@ _WORST_ESTIMATE = 3  # how many times its estimate a new kind of text may take
 
 async def call_model(stretch: AgentStretch) -> None:
     _check_limits(stretch)
+    await stretch.choose_tools()
     config, live, state = stretch.config, stretch.live, stretch.state
     await check_budgets(stretch.scope, config.model_id)
     request = await _request(stretch)
@@ -51,7 +54,11 @@ async def call_model(stretch: AgentStretch) -> None:
     live.emit(ModelStarted(config.model_id, projected, window))
     try:
         asking = reply_from(config.model, request, stretch.scope, live)
-        record(await stretch.scope.tracer.model_call(config.model, request, asking))
+        reply = await stretch.scope.tracer.model_call(config.model, request, asking)
+        if stretch.agent.hooks.on_output is not None:
+            await _record_if_allowed(stretch, reply, record)
+        else:
+            record(reply)
     except asyncio.CancelledError:
         if stretch.scope.is_settling and (partial := live.partial_reply()).parts:
             record(ModelReply(partial, StopReason.ABORTED, Usage(cost=0.0)))
@@ -67,8 +74,26 @@ async def call_model(stretch: AgentStretch) -> None:
         state.counters.warn_of_drift()
 
 
+async def _record_if_allowed(stretch: AgentStretch, reply: ModelReply, record: Callable[[ModelReply], None]) -> None:
+    """Of an answer that the guards have not passed, only what it cost is kept."""
+    blank = ModelReply(Message("assistant", ()), StopReason.ABORTED, reply.usage)
+    try:
+        checked = await check_reply(stretch.scope, stretch.definition.output, reply.message)
+    except BaseException as error:
+        if isinstance(error, Exception) or stretch.scope.is_settling:
+            record(blank)
+        if isinstance(error, ModelError):  # of a model that the guard asks, so it says nothing about this one's window
+            raise AgentError(f"An on_output guard failed: {error}") from error
+        raise
+    if isinstance(checked, AnswerDenied):
+        record(blank)
+        stretch.log.stage(checked)
+    else:
+        record(replace(reply, message=checked))
+
+
 def _check_limits(stretch: AgentStretch) -> None:
-    limits, run = stretch.agent.limits, stretch.scope.run
+    limits, run = stretch.scope.budget.limits, stretch.scope.run
     if limits.max_turns is not None and run.turns >= limits.max_turns:
         raise limit_reached("max_turns", limits.max_turns)
     if run.rejected_answers >= limits.max_output_attempts:

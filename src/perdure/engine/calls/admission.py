@@ -1,6 +1,7 @@
 """Deciding whether a call may run, and with which arguments."""
 
 import copy
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -39,6 +40,7 @@ class Admitted(Struct):
     arguments: Arguments
     note: str = ""  # for the model, before the result
     only_reconciles: bool = False  # it has started before, so its tool is only asked what became of it
+    finish: Callable[[ToolFinished], Awaitable[ToolFinished]] | None = None  # may change a good result
 
 
 Admission = Admitted | ToolFinished | ApprovalRequested
@@ -47,6 +49,8 @@ Admission = Admitted | ToolFinished | ApprovalRequested
 async def admit(scope: RunScope, call: OpenCall, tool: Tool) -> Admission:
     if call.started is not None:
         return await _recover(scope, call, tool)
+    if tool.offered_when is not None and not await call_user(tool.offered_when, scope.ctx):
+        return not_run(call, "the tool is not available now")
     try:
         if call.approval is not None:
             return await _as_decided(scope, call, tool, call.approval)

@@ -50,7 +50,10 @@ class RunningCall:
         try:
             result = await (self._reconcile() if self.admitted.only_reconciles else self._call())
             self._stop_timer()
-            return await self._after_hook(result) if result and self._scope.program.hooks.after_tool else result
+            if result and self._scope.program.hooks.after_tool:
+                result = await self._after_hook(result)
+            finish = self.admitted.finish
+            return await finish(result) if finish and result and not result.is_error else result
         finally:
             self._ended(self)
 
@@ -93,9 +96,8 @@ class RunningCall:
             changed = error_of(call, error, "The tool ran, but the after_tool hook failed. ")
             self.failure = error if isinstance(error, SystemExit) else None
         outcome = result.outcome if result.outcome == "unknown" else changed.outcome
-        return replace(
-            changed, outcome=outcome, usage=result.usage, tool_calls=result.tool_calls, unknown=result.unknown
-        )
+        kept = {name: getattr(result, name) for name in ("usage", "tool_calls", "unknown", "found")}
+        return replace(changed, outcome=outcome, **kept)
 
     def _time_out(self) -> None:
         self._timed_out = True

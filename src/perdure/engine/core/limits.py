@@ -83,12 +83,20 @@ class WorkTimer:
         self._expire = expire
         self._timer: asyncio.TimerHandle | None = None
         self._left: tuple[float, str, float] | None = None  # seconds, and the limit's name and value
+        self._timeout_ms: int | None = None
+        self._given = self._spent = 0.0  # seconds: what was left when it was last set, and what had passed before
 
     def set(self, timeout_ms: int | None, max_seconds: float | None, worked_ms: int) -> None:
-        limits = [] if timeout_ms is None else [(timeout_ms / 1000, "timeout_ms", float(timeout_ms))]
+        limits = [] if timeout_ms is None else [(timeout_ms / 1000 - self._spent, "timeout_ms", float(timeout_ms))]
         limits += [] if max_seconds is None else [(max_seconds - worked_ms / 1000, "max_seconds", max_seconds)]
         self._left = min(limits, default=None)
+        self._timeout_ms, self._given = timeout_ms, self._left[0] if self._left else 0
         self.start()
+
+    def change(self, max_seconds: float | None, worked_ms: int) -> None:
+        self.stop()
+        self._spent += self._given - self._left[0] if self._left else 0
+        self.set(self._timeout_ms, max_seconds, worked_ms)
 
     def start(self) -> None:
         if self._left is not None:

@@ -81,7 +81,11 @@ class Live:
                 self.move_to(_S.EXECUTING)
             case e.RunPaused() | e.RunWaiting():
                 self.move_to(_S.PAUSED)
+            case e.HandedOff():
+                self.source = entry.target
             case e.RunEnded():
+                if delta := unseen_text(entry, self.source):
+                    self.send(delta)
                 self.text, self.reasoning = [], []
                 if entry.status == "interrupted" and self.state == _S.EXECUTING:
                     self.move_to(_S.INTERRUPTED)

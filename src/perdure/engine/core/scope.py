@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -73,7 +73,18 @@ class Program(Protocol):
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.name, *self.aliases
+        """Of all whose runs it can carry on."""
+        return tuple(self.reached)
+
+    @property
+    def reached(self) -> Mapping[str, Program]:
+        """It and those to whom its runs may be handed, under each of their names and aliases."""
+        return dict.fromkeys((self.name, *self.aliases), self)
+
+    def first_of(self, run: RunState) -> Program:
+        """The one that this run was sent to, or else the nearest to it that is known here."""
+        agents = self.reached
+        return agents.get(run.first_agent, agents[run.agent]) if run.agent in agents else self
 
 
 class Runnable(Generic[Output, Deps]):
@@ -161,7 +172,8 @@ class RunScope:
         open_child: Callable[[SessionInfo], Awaitable[Child]],
     ) -> None:
         self.services, self.log, self.live, self.caller, self.run_id = services, log, live, caller, run_id
-        self.state, self.program, self.open_child = log.state, caller.program, open_child
+        self.state, self.open_child = log.state, open_child
+        self.program = caller.program.first_of(log.state.run) if run_id and log.state.run else caller.program
         self.parent = caller.nesting.parent if caller.nesting else None
         self.root: RunScope = self.parent.root if self.parent else self
         base = caller.context or live.context
@@ -230,6 +242,14 @@ class RunScope:
     def is_settling(self) -> bool:
         """Whether it is stopping, and must record what became of the work under way."""
         return (stop := self.stop) is not None and stop.reason != "abort"
+
+    async def go_on_as(self, program: Program, limits: Limits) -> None:
+        """After a handoff. The context, the `deps` and the approver stay the caller's."""
+        self.program = program
+        self.budget = Budget(limits, self.budget.family, self.parent.budget if self.parent else None)
+        self.timer.change(limits.max_seconds, self.run.worked_ms)
+        if self.budget.has_own:
+            await self.budget.family.load()
 
     def request_stop(self, stop: Stop) -> None:
         if not self.signal.is_set:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -55,6 +55,14 @@ class Spans(Tracer):
     def ends_with(self, ending: Ending | None) -> None:
         parked = "unfinished" if ending is None else "paused" if isinstance(ending, RunPaused) else "waiting"
         self._run.set_attribute("perdure.run.status", ending.status if isinstance(ending, RunEnded) else parked)
+
+    def of_handoff(self) -> AbstractContextManager[object]:
+        program = self._scope.program
+        attributes = program.span_attributes() | {"perdure.run.id": self._scope.run_id}
+        return self._span("invoke_agent", program.name, SpanKind.INTERNAL, attributes)
+
+    def note(self, name: str, facts: dict[str, Any]) -> None:
+        trace.get_current_span().add_event(name, facts)
 
     async def model_call(self, model: Model, request: ModelRequest, work: Awaitable[ModelReply]) -> ModelReply:
         operation = "generate_content" if model.provider == "gemini" else "chat"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -44,6 +45,13 @@ class Tracer:
         return work()
 
     def ends_with(self, ending: e.Ending | None) -> None:
+        pass
+
+    def of_handoff(self) -> AbstractContextManager[object]:
+        """Around the work of an agent that the run has been handed to."""
+        return nullcontext()
+
+    def note(self, name: str, facts: dict[str, Any]) -> None:
         pass
 
 
@@ -108,6 +116,10 @@ def _line_for(entry: e.Entry) -> tuple[Any, ...]:
             return logging.INFO, "%s to %.66r waits for approval", call.id, call.name
         case e.ApprovalDecided():
             return logging.INFO, "%s was %s", entry.call_id, "approved" if entry.approved else "denied"
+        case e.HandedOff() if entry.call_id:
+            return logging.INFO, "%s handed the run to %s", entry.source, entry.target
+        case e.InputDenied() | e.AnswerDenied():
+            return logging.INFO, "%s denied an %s", entry.guard, "input" if type(entry) is e.InputDenied else "answer"
         case e.ContextOverflowed():
             return logging.INFO, "%s refused about %d tokens as too long", entry.model, entry.projected_tokens
         case e.Compacted():

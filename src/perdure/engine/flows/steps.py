@@ -53,6 +53,7 @@ class ToolStep(Tool):
     def __init__(self, tool: Tool, given: Arguments) -> None:
         self.name, self.repeatable, self.timeout = tool.name, tool.repeatable, tool.timeout
         self.approval_timeout, self.asks_questions = tool.approval_timeout, tool.asks_questions
+        self.offered_when = tool.offered_when
         self._tool, self._given = tool, given
 
     @property

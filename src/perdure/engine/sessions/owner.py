@@ -327,7 +327,7 @@ class SessionOwner:
         resumption = e.RunResumed(run.id, taker, after_crash) if taker or after_crash or not has_said_so else None
 
         self._move(State.RUNNING)
-        self.live.source = program.name
+        self.live.source = program.reached.get(run.agent, program).name
         self.scope = scope = RunScope(self.services, log, self.live, job.caller, run.id, self._open_child)
         scope.asked, scope.compaction = job.asked, self.callers.compaction and self.callers.compaction[1]
         scope.tend_background = self._tend_background

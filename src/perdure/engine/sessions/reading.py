@@ -8,7 +8,7 @@ from perdure.engine.core.log import entries_of
 from perdure.engine.sessions.owner import SessionOwner
 from perdure.engine.sessions.waiters import RunWaiter
 from perdure.journal.entries import Entry, RunEnded, RunResumed, RunStarted, run_key
-from perdure.journal.events import StateChanged, stored_event
+from perdure.journal.events import StateChanged, source_after, stored_event
 from perdure.journal.report import Report
 from perdure.types.errors import NotFoundError, StoreError
 from perdure.types.event import AgentEvent
@@ -45,8 +45,9 @@ async def report_of(owner: SessionOwner, waiter: RunWaiter, *, if_ended: bool = 
 
 
 async def stored_events(owner: SessionOwner, after: int, last: int) -> AsyncGenerator[AgentEvent, None]:
+    source = owner.live.source if after else owner.info.agent
     async for seq, entry in entries_of(owner.services.store, owner.id, after + 1, last):
-        yield stored_event(seq, entry, owner.live.source)
+        yield stored_event(seq, entry, source := source_after(entry, source))
 
 
 class _Refresher:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from perdure.engine.agents.loop import AgentProgram
 from perdure.engine.core.scope import Runnable
 from perdure.journal.entries import Client
+from perdure.journal.transcript import from_client
 from perdure.models import from_openai
 from perdure.server.fronts.request import MAX_MESSAGES, Json, client_tools
 from perdure.tools.base import without_prose
@@ -103,7 +104,7 @@ def split_conversation(messages: list[Json]) -> tuple[list[Message], AgentInput]
     prompt = AgentInput.text(content) if isinstance(content, str) else AgentInput.multimodal(content)
     _, history = from_openai(earlier)
     _require_web_addresses(history)
-    return [Message.user(instructions), *history] if instructions else history, prompt
+    return list(map(from_client, [Message.user(instructions), *history] if instructions else history)), prompt
 
 
 def _require_web_addresses(history: list[Message]) -> None:

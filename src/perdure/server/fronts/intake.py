@@ -6,6 +6,7 @@ from typing import Any, cast
 from perdure.engine.core.scope import Runnable
 from perdure.engine.sessions import decisions, requests
 from perdure.journal import entries as e
+from perdure.journal.transcript import from_client
 from perdure.server.access import Access
 from perdure.server.fronts.following import Follower
 from perdure.server.fronts.request import FrontRequest, OtherMessage, UserMessage
@@ -42,7 +43,7 @@ async def _create(access: Access, agent: Runnable[Any, Any], session_id: str, re
     for message in new:  # refused now, before there is a session
         _check(message, agent)
     history = [(sent.id, one) for sent in request.messages[: -len(new)] for one in sent.to_messages()]
-    opening = e.Edited(tuple(one for _, one in history), message_ids=tuple(clean(id) for id, _ in history))
+    opening = e.Edited(tuple(from_client(one) for _, one in history), message_ids=tuple(clean(id) for id, _ in history))
     with access.service.work.admitting(session_id):
         await access.create(agent, session_id, history=cast(Any, opening) if history else None)
 

@@ -68,6 +68,12 @@ export class Transcript {
     run_started: ({ message }, event) => this.#said("user", this.actions.fork ? "User" : "Task", message, event),
     steered: ({ message }, event) => this.#said("user", "Steering", message, event),
     answer_rejected: ({ message }) => this.#note("The answer was sent back", parts(message)),
+    handed_off: ({ source, target, call_id: id }) =>
+      this.#note(id ? `${source} handed the conversation to ${target}` : `The conversation is with ${target}`),
+    input_checked: ({ message }) => message && this.#note("A guard changed the message", parts(message)),
+    input_denied: ({ guard, reason }) => this.#note(`The guard ${guard} denied a message`, text(reason)),
+    answer_denied: ({ guard, reason }) => this.#note(`The guard ${guard} denied the answer`, text(reason)),
+    tools_changed: ({ withheld }) => this.#note(`Tools withheld: ${withheld.join(", ") || "none"}`),
     instructions_changed: (data) => this.#note("Instructions", text(data.text)),
     values_changed: ({ values, removed }) =>
       this.#note("Values changed", fields(values), removed.length > 0 && fields({ removed })),
