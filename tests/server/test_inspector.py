@@ -4,52 +4,18 @@ import asyncio
 import base64
 import threading
 
-import pytest
 from fastapi import FastAPI
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from perdure import Agent, Runtime, tool
 from perdure import outputs as out
 from perdure.server import AgentServer
+from tests.server.browser import MARKUP, page, sign_in, status, type_in
 from tests.server.conftest import TOKEN, Client, add, refund, running
 from tests.server.test_openai import PNG
 from tests.support.chat_server import Reply, call
-from tests.support.needs import program
 
-MARKUP = '<img src=x onerror="window.hit=1"><script>window.hit=1</script> [a](javascript:hit=1)'
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture
-def page():
-    """A test fails if its page throws, breaks the content policy, or loads anything from elsewhere."""
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program("chromium")) as browser:
-        page, problems = browser.new_page(), []
-        page.on("pageerror", problems.append)
-        page.on("console", lambda line: line.text.startswith("Failed to load") or problems.append(line.text))
-        page.on("request", lambda one: is_own(one.url) or problems.append(one.url))
-        yield page
-    assert problems == []
-
-
-def is_own(url):
-    return url.startswith(("http://127.0.0.1:", "data:")) and TOKEN not in url
-
-
-def type_in(page, text, key="Enter"):
-    page.keyboard.insert_text(text)
-    page.keyboard.press(key)
-
-
-def sign_in(page, url, session=""):
-    page.goto(f"{url}/#{session.rpartition('/')[2]}")
-    expect(page.get_by_label("Token")).to_be_focused()
-    type_in(page, TOKEN)
-    expect(page.get_by_role("navigation")).to_be_visible()
-
-
-def status(page):
-    return page.locator(".title .badge")
+__all__ = ["page"]
 
 
 def test_a_run_with_an_approval_by_keyboard_alone(serve, start, page):

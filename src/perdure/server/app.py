@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from perdure.engine.core.scope import Runnable
 from perdure.runtime import Runtime
-from perdure.server import operations, pages, rest, schemas, waits
+from perdure.server import operations, page_routes, pages, rest, schemas, waits
 from perdure.server.callers import Authenticate, by_token
 from perdure.server.fronts import agui, ai_sdk, chat
 from perdure.server.guard import Guard
@@ -95,8 +95,7 @@ class AgentServer:
         app.state.service = self._service
         app.add_middleware(Guard, self._service, authenticate)
         app.include_router(pages.router)
-        app.include_router(waits.router, prefix="/v1")
-        for routes in (rest, operations, chat, agui, ai_sdk):
+        for routes in (rest, waits, operations, page_routes, chat, agui, ai_sdk):
             app.include_router(routes.router, prefix="/v1")
         describe = app.openapi
 

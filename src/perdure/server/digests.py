@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from perdure.engine.core.log import entries_of
 from perdure.journal.entries import RunStarted, usage_of
+from perdure.journal.transcript import parse_arguments
 from perdure.ports.store import SessionInfo, Store
+from perdure.types.jsonable import compact_json
 from perdure.types.pricing import cost_of
 
 _KEPT = 10_000
@@ -39,9 +41,18 @@ class Digests:
         title, cost = known.title, known.cost
         async for _, entry in entries_of(self._store, info.id, known.entries + 1, info.entries):
             if not title and type(entry) is RunStarted:
-                title = " ".join(entry.message.text.split(maxsplit=_TITLE_LENGTH))[:_TITLE_LENGTH]
+                title = title_of(entry)
             if cost is not None and (usage := usage_of(entry)):
                 cost = None if (more := cost_of(usage)) is None else cost + more
             if title and cost is None:  # nothing that follows can change either
                 break
         return Digest(info.entries, title, cost)
+
+
+def title_of(run: RunStarted) -> str:
+    """The start of its prompt, or a workflow's name with its arguments."""
+    text = run.message.text
+    if run.is_workflow:
+        values = [one for one in parse_arguments(text).values() if one and one is not True]
+        text = " · ".join([run.agent, *(one if isinstance(one, str) else compact_json(one) for one in values)])
+    return " ".join(text.split(maxsplit=_TITLE_LENGTH))[:_TITLE_LENGTH]

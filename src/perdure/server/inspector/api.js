@@ -4,6 +4,7 @@ import { parseJson } from "./format.js";
 
 const TOKEN = `perdure-token:${location.pathname}`;
 const RECONNECT_MS = 1000;
+const PATIENCE_MS = 15_000; // for an answer to a read
 const SILENCE_MS = 45_000; // three missed heartbeats
 
 export const token = {
@@ -15,37 +16,47 @@ export const token = {
 export const sessionPath = (id, ...steps) => ["sessions", ...[id, ...steps].map(encodeURIComponent)].join("/");
 export const newKey = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(16);
 
+let [isReachable, reachedAt] = [true, Date.now()];
+function setReachable(isNow) {
+  if (isNow) reachedAt = Date.now();
+  if (isNow !== isReachable) dispatchEvent(new CustomEvent(isNow ? "reachable" : "unreachable", { detail: reachedAt }));
+  isReachable = isNow;
+}
+
 async function request(method, path, { body, query = {}, key, signal } = {}) {
   const headers = {};
   if (token.get()) headers.authorization = `Bearer ${token.get()}`;
   if (method === "POST") headers["content-type"] = "application/json";
   if (key) headers["idempotency-key"] = key;
   const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== ""));
-  const response = await fetch(`v1/${path}?${search}`, { method, headers, signal, body: JSON.stringify(body) }).catch(
-    () => Promise.reject(new Error("The server cannot be reached.")),
-  );
+  const options = { method, headers, signal, body: JSON.stringify(body) };
+  const response = await fetch(`v1/${path}?${search}`, options).catch((error) => {
+    if (error.name !== "AbortError") setReachable(false);
+    throw new Error("The server cannot be reached.");
+  });
+  setReachable(![502, 503, 504].includes(response.status)); // a proxy's word, or a server without its store
   if (response.ok) return response;
   if (response.status === 401) dispatchEvent(new Event("unauthorized"));
   const cause = (await response.json().catch(() => null))?.error?.message;
   throw Object.assign(new Error(cause ?? `The server answered ${response.status}.`), { status: response.status });
 }
 
-const json = async (response) => parseJson(await (await response).text());
+const json = async (response) => parseJson((await (await response).text()) || "null");
 
-export const get = (path, query) => json(request("GET", path, { query }));
+export const get = (path, query) => json(request("GET", path, { query, signal: AbortSignal.timeout(PATIENCE_MS) }));
 export const post = (path, body, key) => json(request("POST", path, { body, key }));
 export const remove = (path) => request("DELETE", path);
 
-/** Up to `most` sessions, and whether there are more. */
-export async function listSessions(query, most = Infinity) {
-  const sessions = [];
+/** Up to `most` sessions or runs, and whether there are more. */
+export async function list(path, query, most = Infinity) {
+  const items = [];
   let after = null;
   do {
-    const page = await get("sessions", { ...query, after, limit: Math.min(200, most - sessions.length) });
-    sessions.push(...page.sessions);
+    const page = await get(path, { ...query, after, limit: Math.min(200, most - items.length) });
+    items.push(...(page.sessions ?? page.runs));
     after = page.next;
-  } while (after && sessions.length < most);
-  return { sessions, hasMore: after !== null };
+  } while (after && items.length < most);
+  return { items, hasMore: after !== null };
 }
 
 /** Gives `take` each batch of events until the stream ends, and an empty batch for a heartbeat. */

@@ -1,8 +1,9 @@
 // One tool call: its arguments, its approval, its sub-agent and its result.
 
-import { action, badge, fill, h } from "./dom.js";
-import { duration, parseJson, printable } from "./format.js";
-import { drawOutput, fields, text } from "./outputs.js";
+import { approvalForm, objectIn, settlementForm } from "./asks.js";
+import { badge, fill, h } from "./dom.js";
+import { duration, printable } from "./format.js";
+import { drawOutput, fields, text, valueOf } from "./outputs.js";
 
 const LIVE_CHARACTERS = 8000;
 const LABELS = { ok: "done", unknown: "outcome unknown", rejected: "not run", paused: "needs approval" };
@@ -54,24 +55,44 @@ export class Call {
     shown.scrollTop = shown.scrollHeight;
   }
 
-  finish({ outcome, duration_ms: took, output, content }) {
+  finish({ outcome, duration_ms: took, output, content, call_id: id }, reply) {
     const hasRun = outcome === "ok" || outcome === "error";
     this.show(outcome, hasRun ? took : null);
-    for (const form of this.element.querySelectorAll(".approval")) form.remove();
-    const draw = () => fill(this.result, hasRun ? drawOutput(output) : h("p.notice", content));
+    for (const form of this.element.querySelectorAll(".ask")) form.remove();
+    const settling = outcome === "unknown" && reply && settlementForm(id, reply);
+    const draw = () => fill(this.result, hasRun ? drawOutput(output) : h("p.notice", content), settling);
     this.element.open ||= outcome === "unknown";
     if (this.element.open) draw();
     else this.element.addEventListener("toggle", draw, { once: true });
   }
 
+  settle({ happened, by, result }) {
+    const verdict = `${by || "A person"} found that it ${happened ? "took" : "did not take"} effect`;
+    this.show("settled");
+    this.result.querySelector("form")?.remove();
+    this.result.append(h("p.decision", verdict), result === null ? "" : valueOf(result));
+  }
+
+  /** Show a wait of the workflow or the server behind this call. */
+  hold(wait) {
+    this.decisions.append(wait);
+    this.element.open = true;
+    this.goOn();
+  }
+
+  goOn() {
+    if (!["running", "waiting"].includes(this.element.dataset.state)) return;
+    this.show(this.decisions.querySelector(".wait[data-open]") ? "waiting" : "running");
+  }
+
   /** Ask about this call, or about one of the sub-agent behind it. Returns what shows the decision. */
-  ask(pending, isOwn, decide) {
-    const form = approvalForm(pending, decide);
+  ask(pending, isOwn, reply) {
+    const form = approvalForm(pending, reply);
     if (isOwn) {
       this.showArguments(pending.arguments);
       this.arguments.replaceChildren(); // the form has them in full
     }
-    if (decide) this.decisions.append(form);
+    if (reply) this.decisions.append(form);
     this.element.open = true;
     this.show("paused");
     return ({ approved, by, reason, arguments: changed }) => {
@@ -86,52 +107,7 @@ export class Call {
       form.replaceWith(line);
       if (hadFocus) line.focus({ preventScroll: true });
       if (isOwn) this.showArguments(changed ?? pending.arguments);
-      if (!this.decisions.querySelector(".approval")) this.show(isOwn ? "queued" : "running");
+      if (!this.decisions.querySelector(".ask")) this.show(isOwn ? "queued" : "running");
     };
   }
-}
-
-function objectIn(written) {
-  try {
-    const value = parseJson(written || "{}");
-    return value?.constructor === Object ? value : null;
-  } catch {
-    return null;
-  }
-}
-
-function approvalForm(call, decide) {
-  const shown = h("div", fields(call.arguments));
-  const editor = h("textarea", { "aria-label": "Arguments, as JSON", rows: 6, spellcheck: "false" });
-  const reason = h("input", { "aria-label": "Reason for denying", placeholder: "Reason, if you deny" });
-  const original = JSON.stringify(call.arguments, null, 2);
-  editor.value = original;
-
-  const approve = action(() => {
-    const changed = editor.value === original ? null : objectIn(editor.value);
-    if (editor.value !== original && !changed) throw new Error("The arguments must be a JSON object.");
-    return decide(call.id, "approve", { arguments: changed });
-  });
-  const deny = action(() => decide(call.id, "deny", { reason: reason.value }));
-  const edit = (event) => {
-    event.target.remove();
-    fill(shown, editor);
-    editor.focus();
-  };
-  reason.addEventListener("keydown", (event) => event.key === "Enter" && !event.isComposing && deny());
-
-  return h(
-    "div.approval",
-    { role: "group", "aria-label": `Approval of ${call.name}`, "data-repeat": call.is_repeat === true },
-    h("p", h("strong", printable(call.agent)), " asks to run ", h("strong", printable(call.name))),
-    call.reason && h("p.notice", call.reason),
-    shown,
-    h(
-      "div.buttons",
-      h("button.primary", { onclick: approve }, "Approve"),
-      h("button", { onclick: deny }, "Deny"),
-      reason,
-      h("button.quiet", { onclick: edit }, "Edit arguments"),
-    ),
-  );
 }

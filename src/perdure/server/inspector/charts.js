@@ -1,6 +1,6 @@
 // The plot of context size, and the timeline of calls.
 
-import { h, reveal, svg } from "./dom.js";
+import { fill, h, hasChanged, reveal, svg, timeLeft } from "./dom.js";
 import { count, duration, exact } from "./format.js";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [300, 168, 36, 8, 12, 22];
@@ -71,12 +71,12 @@ export function contextPlot(turns, compactions) {
 }
 
 /** The least of 1, 2, 5, 10, 20… that is not below `value`. */
-function roundStep(value) {
+export function roundStep(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return [1, 2, 5, 10].find((factor) => factor * power >= value) * power;
 }
 
-/** Time in which nothing ran, such as a night's wait for approval, is left out. Rows keep their place and focus. */
+/** Time in which nothing ran is left out, and a wait is drawn short however long it was. Rows keep their focus. */
 export class Timeline {
   #rows = new Map();
   #total = h("p.headline");
@@ -84,26 +84,21 @@ export class Timeline {
   element = h("div", this.#total, this.#list);
 
   draw(spans, isRunning) {
-    const endOf = (span) => span.end ?? (isRunning ? Math.max(span.start, Date.now()) : span.start);
-    const offsets = new Map();
-    let [worked, reached] = [0, -Infinity];
-    for (const span of spans.toSorted((one, other) => one.start - other.start)) {
-      reached = Math.max(reached, span.start);
-      offsets.set(span, worked - (reached - span.start));
-      worked += Math.max(0, endOf(span) - reached);
-      reached = Math.max(reached, endOf(span));
-    }
+    const now = Date.now();
+    const endOf = (span) => Math.max(span.start, span.end ?? (isRunning || span.kind === "wait" ? now : 0));
+    const { places, width, worked, waited } = scale(spans, endOf);
     this.#total.className = spans.length ? "headline" : "hint";
-    this.#total.replaceChildren(...(spans.length ? [h("b", duration(worked)), " at work"] : ["No calls yet."]));
+    const totals = [h("b", duration(worked)), " at work", waited >= 1000 && `, ${duration(waited)} waiting`];
+    fill(this.#total, spans.length ? totals : "No calls yet.");
     const list = this.#list;
     const wasAtEnd = list.scrollHeight - list.scrollTop - list.clientHeight < 8;
-    const percent = (ms) => `${((100 * ms) / (worked || 1)).toFixed(1)}%`;
+    const percent = (length) => `${((100 * length) / (width || 1)).toFixed(1)}%`;
     for (const span of spans) {
       const { bar, took } = this.#rows.get(span) ?? this.#addRow(span);
-      Object.assign(bar.style, { left: percent(offsets.get(span)), width: percent(endOf(span) - span.start) });
+      const [from, to] = [places.get(span.start), places.get(endOf(span))];
+      Object.assign(bar.style, { left: percent(from), width: percent(to - from) });
       bar.dataset.state = span.outcome ?? span.kind;
-      const told = span.outcome === "unknown" ? "unknown" : span.end === null ? "…" : duration(span.end - span.start);
-      if (took.textContent !== told) took.textContent = told;
+      if (hasChanged(took, [span.end, span.outcome])) fill(took, timeOf(span));
     }
     if (wasAtEnd) list.scrollTop = list.scrollHeight;
   }
@@ -112,7 +107,7 @@ export class Timeline {
     const row = { bar: h("i"), took: h("span.took") };
     const attributes = { onclick: () => reveal(span.element), tabindex: this.#rows.size ? -1 : 0, title: span.label };
     this.#list.append(
-      h("li", h(`button.${span.kind}`, attributes, h("span.label", span.label), h("span.track", row.bar), row.took)),
+      h("li", h(`button.of-${span.kind}`, attributes, h("span.label", span.label), h("span.track", row.bar), row.took)),
     );
     this.#rows.set(span, row);
     return row;
@@ -126,4 +121,31 @@ export class Timeline {
     event.preventDefault();
     next.firstChild.focus();
   }
+}
+
+function timeOf({ outcome, start, end, deadline }) {
+  if (outcome === "unknown") return "unknown";
+  return end !== null ? duration(Math.max(0, end - start)) : deadline ? timeLeft(deadline) : "…";
+}
+
+/** Where on the track each start and end falls. */
+function scale(spans, endOf) {
+  const edges = spans.flatMap((span) => [
+    { at: span.start, isWait: span.kind === "wait", change: 1 },
+    { at: endOf(span), isWait: span.kind === "wait", change: -1 },
+  ]);
+  edges.sort((one, other) => one.at - other.at);
+  let [working, waiting, worked, waited] = [0, 0, 0, 0];
+  for (const [index, edge] of edges.entries()) {
+    const length = index ? edge.at - edges[index - 1].at : 0;
+    edge.worked = working > 0 ? length : 0;
+    edge.waited = working <= 0 && waiting > 0 ? length : 0;
+    [worked, waited] = [worked + edge.worked, waited + edge.waited];
+    if (edge.isWait) waiting += edge.change;
+    else working += edge.change;
+  }
+  const longestWait = Math.max(worked / 3, 1);
+  let width = 0;
+  const places = new Map(edges.map((edge) => [edge.at, (width += edge.worked + Math.min(edge.waited, longestWait))]));
+  return { places, width, worked, waited };
 }

@@ -2,6 +2,7 @@
 
 import { newKey } from "./api.js";
 import { action, h } from "./dom.js";
+import { isActive } from "./format.js";
 
 const drafts = new Map(); // by session, so that looking at another loses nothing
 
@@ -9,7 +10,7 @@ export class Composer {
   #key = newKey(); // the same until the text changes, so that sending again after an error cannot send twice
 
   /** `actions` has `send`, and for a session that exists `steer` and `stop`. */
-  constructor(id, actions, ...extras) {
+  constructor(id, actions) {
     const submit = action(async (how) => {
       const written = this.field.value;
       if (!written.trim()) return this.field.focus();
@@ -32,17 +33,17 @@ export class Composer {
     this.stop = h("button.danger", { id: "stop", hidden: true, onclick: action(() => actions.stop()) }, "Stop");
     this.steer = h("button", { hidden: true, onclick: () => submit(actions.steer) }, "Steer");
     this.send = h("button.primary", { onclick: () => submit(actions.send) }, "Send");
-    this.element = h("div.composer", this.field, h("div.buttons", extras, this.stop, this.steer, this.send));
+    this.element = h("div.composer", this.field, h("div.buttons", this.stop, this.steer, this.send));
   }
 
   show({ agent, status }, isServed) {
-    const isActive = status === "running" || status === "paused";
-    if (!isActive && [this.stop, this.steer].includes(document.activeElement)) this.field.focus();
-    this.stop.hidden = this.steer.hidden = !isActive;
+    const isUnderWay = isActive(status);
+    if (!isUnderWay && [this.stop, this.steer].includes(document.activeElement)) this.field.focus();
+    this.stop.hidden = this.steer.hidden = !isUnderWay;
     this.send.hidden = !isServed;
-    this.send.textContent = isActive ? "Queue" : "Send";
-    this.field.disabled = !(isServed || isActive);
-    if (isActive) this.field.placeholder = isServed ? "Steer this run, or queue a message" : "Steer this run";
+    this.send.textContent = isUnderWay ? "Queue" : "Send";
+    this.field.disabled = !(isServed || isUnderWay);
+    if (isUnderWay) this.field.placeholder = isServed ? "Steer this run, or queue a message" : "Steer this run";
     else this.field.placeholder = isServed ? `Message ${agent}` : "Nothing can be sent: its agent is not served here";
   }
 }

@@ -1,5 +1,7 @@
 // Building the page. Strings only ever become text nodes, and the page's policy forbids parsing HTML at all.
 
+import { duration, moment } from "./format.js";
+
 export const byId = (id) => document.getElementById(id);
 
 /** h("button.primary", {onclick}, "Send") */
@@ -91,3 +93,63 @@ export function action(work) {
 }
 
 export const badge = (state, label = state) => h("span.badge", { "data-state": state }, label);
+
+const title = { count: "", subject: "" };
+export function setTitle(change) {
+  const { count, subject } = Object.assign(title, change);
+  document.title = `${count && `(${count}) `}${subject && `${subject} · `}perdure`;
+}
+
+/** A time that counts down by itself. */
+export const timeLeft = (until) => h("time.left", { "data-until": until, title: moment(until) }, left(until));
+const left = (until) =>
+  until > Date.now() ? `${duration(Math.ceil((until - Date.now()) / 1000) * 1000).replace(".0", "")} left` : "due";
+setInterval(() => {
+  for (const time of document.getElementsByClassName("left")) time.textContent = left(Number(time.dataset.until));
+}, 1000);
+
+export function page(name, controls, ...content) {
+  const header = h("header", h("a.back", { href: "#" }, "Sessions"), h("h1", name), h("div.buttons", controls));
+  return h("div.page", header, h("div.scrolls", h("div.content", content)));
+}
+
+export const select = (label, choices, usual) =>
+  h(
+    "select",
+    { "aria-label": label },
+    choices.map(([value, words]) => new Option(words, value, false, String(value) === usual)),
+  );
+
+/** Figures, each with a label and perhaps a remark. */
+export const tiles = (figures) =>
+  h(
+    "dl.tiles",
+    figures.map(([label, figure, remark]) => h("div", h("dt", label), h("dd", figure), remark && h("dd.hint", remark))),
+  );
+
+/** A table whose columns are numbers from `firstNumeric` on. */
+export function grid(headers, rows, firstNumeric = Infinity) {
+  const row = (tag, cells) =>
+    h(
+      "tr",
+      cells.map((cell, at) => h(at < firstNumeric ? tag : `${tag}.numeric`, cell)),
+    );
+  return h(
+    "table.grid",
+    h("thead", row("th", headers)),
+    h(
+      "tbody",
+      rows.map((cells) => row("td", cells)),
+    ),
+  );
+}
+
+export function showDialog(name, ...content) {
+  const close = h("button.quiet", { onclick: () => dialog.close() }, "Close");
+  const attributes = { "aria-label": name, closedby: "any", onclose: () => dialog.remove() };
+  const dialog = h("dialog.sheet", attributes, h("header", h("h2", name), close), h("div", content));
+  document.body.append(dialog);
+  dialog.showModal();
+  dialog.querySelector("input, textarea")?.focus();
+  return dialog;
+}

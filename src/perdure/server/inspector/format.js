@@ -3,20 +3,31 @@
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 const relative = new Intl.RelativeTimeFormat("en", { style: "narrow" });
 
+const UNITS = [
+  [86_400, "d", 3600, "h"],
+  [3600, "h", 60, "min"],
+  [60, "min", 1, "s"],
+];
+
+export const isActive = (status) => ["running", "paused", "waiting"].includes(status);
 export const count = (number) => compact.format(number).replace("K", "k");
 export const exact = (number) => number.toLocaleString("en");
 export const plural = (number, noun) => `${exact(number)} ${noun}${number === 1 ? "" : "s"}`;
-export const moment = (ms) => new Date(ms).toLocaleString();
+export const moment = (ms) => new Date(ms).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
 export function cost(dollars) {
   if (dollars > 0 && dollars < 0.0001) return "<$0.0001";
-  return `$${dollars.toFixed(dollars > 0 && dollars < 0.1 ? 4 : 2)}`;
+  const digits = dollars > 0 && dollars < 0.1 ? 4 : 2;
+  return `$${dollars.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
 }
 
 export function duration(ms) {
   if (ms < 1000) return `${Math.round(ms)} ms`;
   if (ms < 60_000) return `${(ms / 1000).toFixed(1)} s`;
-  return ms < 3_600_000 ? `${(ms / 60_000).toFixed(1)} min` : `${(ms / 3_600_000).toFixed(1)} h`;
+  const seconds = Math.round(ms / 1000);
+  const [size, unit, partSize, partUnit] = UNITS.find(([size]) => seconds >= size);
+  const part = Math.floor((seconds % size) / partSize);
+  return `${Math.floor(seconds / size)} ${unit}${part ? ` ${part} ${partUnit}` : ""}`;
 }
 
 export function ago(ms) {
@@ -38,4 +49,12 @@ export function parseJson(text) {
   if (!/\d{16}/.test(text) || !JSON.rawJSON) return JSON.parse(text);
   const isRounded = (value) => Number.isInteger(value) && !Number.isSafeInteger(value);
   return JSON.parse(text, (_, value, { source }) => (isRounded(value) ? JSON.rawJSON(source) : value));
+}
+
+export function jsonOrText(written) {
+  try {
+    return parseJson(written);
+  } catch {
+    return written;
+  }
 }

@@ -1,32 +1,42 @@
 // Signing in, choosing what to show, the theme and the keyboard.
 
-import { get, post, sessionPath, token } from "./api.js";
-import { Composer } from "./composer.js";
-import { byId, fill, h, reveal } from "./dom.js";
-import { open, SessionView } from "./session.js";
+import { get, sessionPath, token } from "./api.js";
+import { byId, coalesced, fill, reveal, setTitle } from "./dom.js";
+import { Inbox, readAttention } from "./inbox.js";
+import { current } from "./routes.js";
+import { Runs, Schedules } from "./runs.js";
+import { SessionView } from "./session.js";
 import * as sidebar from "./sidebar.js";
+import { Spend } from "./spend.js";
+import { notice, welcome } from "./welcome.js";
 
 const TICK_MS = 2000;
-let agents = [];
+const HIDDEN_TICK_MS = 30_000; // a hidden tab keeps only the count in its title
+const PAGES = new Map(Object.entries({ inbox: Inbox, runs: Runs, spend: Spend, schedules: Schedules }));
+let served = [];
 let view = null;
 let shown = 0; // counts calls of `show`, so that a slow answer cannot replace a later one
 
 async function start() {
   try {
-    agents = (await get("models")).data.map((model) => model.id);
+    served = (await get("agents")).agents;
   } catch (error) {
     return askForToken(error.status !== 401 ? error.message : token.get() && "That is not this server's token.");
   }
   byId("sign-in").hidden = true;
   byId("app").hidden = false;
   byId("token").value = "";
-  byId("new").hidden = !agents.length;
+  byId("new").hidden = !served.length;
   byId("sign-out").hidden = !token.get();
+  get("schedules").then(
+    ({ schedules }) => (byId("schedules").hidden = !schedules.length),
+    () => {},
+  );
   await show();
 }
 
 function askForToken(problem) {
-  view?.close();
+  view?.close?.();
   view = null;
   byId("app").hidden = true;
   byId("sign-in").hidden = false;
@@ -37,59 +47,57 @@ function askForToken(problem) {
 
 async function show() {
   const mine = ++shown;
+  const { page, session: id, place } = current();
+  if (view instanceof SessionView && encodeURIComponent(view.session.id) === id) return view.goTo(place);
   const wasWriting = document.activeElement.id === "message";
-  view?.close();
-  view = null;
-  document.title = "perdure";
+  view?.close?.();
+  view = PAGES.has(page) ? new (PAGES.get(page))() : null;
+  for (const dialog of document.querySelectorAll("dialog[open]")) dialog.close();
+  setTitle({ subject: view?.element.querySelector("h1").textContent ?? "" });
   byId("app").dataset.showing = location.hash ? "session" : "list";
+  for (const link of byId("pages").children) link.ariaCurrent = link.hash === `#/${page}` ? "page" : null;
   sidebar.draw();
-  sidebar.refresh();
-  if (!location.hash || location.hash === "#/new") return showWelcome();
+  tick();
+  if (!id) {
+    fill(byId("view"), view?.element ?? welcome(served));
+    return page === "new" && byId("message")?.focus();
+  }
   try {
-    const session = await get(sessionPath(decodeURIComponent(location.hash.slice(1))));
+    const session = await get(sessionPath(decodeURIComponent(id)));
     if (mine !== shown) return;
-    view = new SessionView(session, agents, sidebar.refresh);
+    view = new SessionView(session, served, refreshLists);
     fill(byId("view"), view.element);
+    view.goTo(place);
     if (wasWriting) byId("message")?.focus();
   } catch (error) {
-    if (mine === shown) fill(byId("view"), welcome("This session cannot be shown", error.message));
+    if (mine === shown) fill(byId("view"), notice("This session cannot be shown", error.message));
   }
 }
 
-const welcome = (title, words, ...more) =>
-  h("div.welcome", h("a.back", { href: "#" }, "Sessions"), h("h1", title), h("p", words), more);
+const recount = coalesced(() => readAttention().catch(() => {}));
 
-function showWelcome() {
-  if (!agents.length) {
-    return fill(
-      byId("view"),
-      welcome("Choose a session", "Read it as it runs, decide on its calls, steer it or fork it."),
-    );
-  }
-  const choice = h(
-    "select",
-    { "aria-label": "Agent", hidden: agents.length === 1 },
-    agents.map((name) => new Option(name, name)),
-  );
-  const send = async (input, key) => {
-    const { id } = await post("sessions", { agent: choice.value }, key);
-    await post(sessionPath(id, "runs"), { input }, key);
-    open(id);
-  };
-  const composer = new Composer("", { send }, choice);
-  choice.addEventListener("change", () => composer.show({ agent: choice.value }, true));
-  composer.show({ agent: choice.value }, true);
-  fill(
-    byId("view"),
-    welcome("Start a session", "It is stored as it goes, and runs on if you close this page.", composer.element),
-  );
-  if (location.hash) composer.field.focus();
+function refreshLists() {
+  sidebar.refresh();
+  if (!(view instanceof Inbox)) recount();
+}
+
+function tick() {
+  refreshLists();
+  view?.tick();
 }
 
 function newSession() {
-  if (!agents.length) return;
+  if (!served.length) return;
   location.hash = "/new";
   byId("message")?.focus();
+}
+
+function nextAsk() {
+  const all = [...document.querySelectorAll(".ask")].filter(
+    (ask) => !ask.closest("[inert]") && (ask.checkVisibility() || ask.closest(".call")),
+  );
+  const isLater = (ask) => document.activeElement.compareDocumentPosition(ask) & Node.DOCUMENT_POSITION_FOLLOWING;
+  reveal(all.find(isLater) ?? all[0]); // only goes there: one stray key must never approve a call
 }
 
 function setTheme(theme) {
@@ -102,13 +110,15 @@ const SHORTCUTS = {
   k: () => sidebar.move(-1),
   n: newSession,
   i: () => byId("message")?.focus(),
-  a: () => reveal(document.querySelector(".approval")), // only goes there: one stray key must never approve a call
+  a: nextAsk,
+  f: () => view?.nextFailure?.(),
+  u: () => (location.hash = "/inbox"),
   "/": () => byId("search").focus(),
   "?": () => byId("keys").showModal(),
 };
 
 addEventListener("keydown", (event) => {
-  if (byId("app").hidden || byId("keys").open || event.isComposing) return;
+  if (byId("app").hidden || document.querySelector("dialog[open]") || event.isComposing) return;
   const isTyping = event.target.matches("input, textarea, select");
   if (event.ctrlKey || event.metaKey || event.altKey) {
     if (event.key === "." && !event.altKey && byId("stop")?.hidden === false) byId("stop").click();
@@ -120,6 +130,14 @@ addEventListener("keydown", (event) => {
   }
 });
 addEventListener("hashchange", () => byId("app").hidden || show());
+addEventListener("unreachable", ({ detail: reachedAt }) => {
+  byId("reached-at").textContent = new Date(reachedAt).toLocaleTimeString();
+  byId("offline").hidden = false;
+});
+addEventListener("reachable", () => {
+  byId("offline").hidden = true;
+  if (!view && current().session && !byId("app").hidden) show();
+});
 addEventListener("unauthorized", () => byId("app").hidden || askForToken("The server no longer accepts the token."));
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
@@ -143,8 +161,7 @@ const followSystem = () => setTheme(localStorage.getItem("perdure-theme") ?? (sy
 system.addEventListener("change", followSystem);
 followSystem();
 setInterval(() => {
-  if (document.hidden || byId("app").hidden) return;
-  sidebar.refresh();
-  view?.tick();
+  if (!document.hidden && !byId("app").hidden) tick();
 }, TICK_MS);
+setInterval(() => document.hidden && !byId("app").hidden && recount(), HIDDEN_TICK_MS);
 start();

@@ -155,19 +155,8 @@ export function fields(object) {
   return h("dl.fields", Object.entries(object).map(row));
 }
 
-/** A model's words. Fenced and quoted code are set apart; nothing becomes a link, an image or any other markup. */
-export function prose(content) {
-  const blocks = [{ lines: [] }];
-  for (const line of content.split("\n")) {
-    const fence = /^ {0,3}```([\w+#-]*) *$/.exec(line);
-    const isInCode = blocks.at(-1).language !== undefined;
-    if (fence && !(isInCode && fence[1])) blocks.push({ lines: [], language: isInCode ? undefined : fence[1] });
-    else blocks.at(-1).lines.push(line);
-  }
-  const inline = (piece, index) => (index % 2 ? h("code", piece) : piece);
-  return blocks.map(({ lines, language }) => {
-    if (language !== undefined) return code(lines.join("\n"), language);
-    const words = lines.join("\n").trim();
-    return words && h("p.prose", { dir: "auto" }, words.split(/`([^`\n]+)`/).map(inline));
-  });
+/** Any JSON, in the form that reads best. */
+export function valueOf(value) {
+  if (typeof value === "string") return text(value);
+  return value?.constructor === Object && Object.keys(value).length ? fields(value) : json(value);
 }

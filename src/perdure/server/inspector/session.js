@@ -1,17 +1,19 @@
 // The open session: its header, transcript, charts and composer.
 
 import { follow, get, post, remove, sessionPath } from "./api.js";
+import { replies } from "./asks.js";
 import { contextPlot, Timeline } from "./charts.js";
 import { Composer } from "./composer.js";
-import { action, badge, byId, coalesced, fill, h, hasChanged, reveal } from "./dom.js";
-import { cost, count, exact, moment, plural } from "./format.js";
+import { action, badge, byId, coalesced, fill, h, hasChanged, reveal, setTitle } from "./dom.js";
+import { cost, count, exact, isActive, moment, plural } from "./format.js";
 import { fields } from "./outputs.js";
+import { open, sessionLink } from "./routes.js";
 import { Transcript } from "./transcript.js";
+import { WorkflowBar } from "./workflow.js";
 
 const SETTLE_MS = 150; // between two readings of the session, however fast its events come
 const NEAR_THE_END = 80;
-
-export const open = (id) => (location.hash = encodeURIComponent(id));
+const FAILED = '.call:is([data-state="error"], [data-state="rejected"], [data-state="unknown"]), .failure';
 
 export class SessionView {
   #closed = new AbortController();
@@ -22,10 +24,15 @@ export class SessionView {
   #queue = h("ul.queue");
   #plot = h("div");
   #about = h("div");
+  #controls = h("div");
+  #failures = h("button.quiet", { hidden: true, "aria-keyshortcuts": "f", onclick: () => this.nextFailure() });
+  #lastFailure = null;
+  #place = null; // to go to, once it has been read
   #timeline = new Timeline();
 
-  constructor(session, agents, onChange) {
-    Object.assign(this, { session, agents, onChange });
+  constructor(session, served, onChange) {
+    Object.assign(this, { session, onChange });
+    this.program = served.find(({ name, aliases }) => [name, ...aliases].includes(session.agent));
     const path = (...steps) => sessionPath(session.id, ...steps);
     const ask = async (request) => {
       await request;
@@ -36,17 +43,18 @@ export class SessionView {
       return ask(post(path(step), { input }, key));
     };
     const actions = {
-      decide: (call, verdict, body) => ask(post(path("calls", call, verdict), body)),
+      reply: replies(session.id, () => {
+        this.refresh();
+        onChange();
+      }),
       fork: async (turn) => open((await post(path("fork"), { turn })).id),
     };
     this.withdraw = action((run) => ask(remove(path("runs", run))));
     this.resume = action(() => ask(post(path("resume"))));
     this.transcript = new Transcript(session, session.parent ? {} : actions);
-    this.composer = new Composer(session.id, {
-      send: write("runs"),
-      steer: write("steer"),
-      stop: () => ask(post(path("interrupt"))),
-    });
+    const controls = { send: write("runs"), steer: write("steer"), stop: () => ask(post(path("interrupt"))) };
+    this.composer = new Composer(session.id, controls);
+    this.bar = new WorkflowBar(this.program, { ...controls, signal: actions.reply.signal });
 
     const scroller = h(
       "div.scrolls",
@@ -54,11 +62,22 @@ export class SessionView {
       this.transcript.element,
     );
     this.#stayAtEnd(scroller);
+    scroller.addEventListener(
+      "toggle",
+      ({ target }) => target.matches(".call[open]:has(.transcript:empty)") && this.refresh(),
+      true,
+    );
     const section = (title, content) => h("section", h("h2", title), content);
     this.element = h(
       "div.session",
-      h("header", h("a.back", { href: "#" }, "Sessions"), this.#title, !session.parent && this.#deleteButton(path())),
-      h("div.talk", this.#banners, scroller, !session.parent && h("footer", this.#queue, this.composer.element)),
+      h(
+        "header",
+        h("a.back", { href: "#" }, "Sessions"),
+        this.#title,
+        this.#failures,
+        !session.parent && this.#deleteButton(path()),
+      ),
+      h("div.talk", this.#banners, scroller, !session.parent && h("footer", this.#queue, this.#controls)),
       h(
         "aside.scrolls",
         { "aria-label": "Charts and details" },
@@ -75,6 +94,32 @@ export class SessionView {
     this.#closed.abort();
   }
 
+  /** Go to a stored event or a run. */
+  goTo({ at, run }) {
+    this.#place = run ? `run:${run}` : Number(at) || null;
+    if (this.transcript.seq >= this.session.entries) this.#arrive();
+  }
+
+  #arrive() {
+    const { places } = this.transcript;
+    let place = this.#place;
+    while (place > 1 && !places.has(place)) place = Math.min(place - 1, this.transcript.seq); // not all are drawn
+    this.#place = null;
+    this.#reveal(places.get(place));
+  }
+
+  #reveal(element) {
+    if (element) this.#isAtEnd = false;
+    reveal(element);
+  }
+
+  nextFailure() {
+    const all = [...this.transcript.element.querySelectorAll(FAILED)];
+    this.#lastFailure = all[(all.indexOf(this.#lastFailure) + 1) % all.length];
+    this.#reveal(this.#lastFailure);
+    this.#drawFailures();
+  }
+
   refresh = coalesced(async () => {
     if (this.#closed.signal.aborted) return;
     try {
@@ -85,21 +130,26 @@ export class SessionView {
         this.onChange();
       }
       this.#draw();
-      await this.transcript.loadChildren(this.#closed.signal);
+      await Promise.all([this.transcript.loadCosts(), this.transcript.loadChildren(this.#closed.signal)]);
       this.#drawBanners();
+      this.#drawFailures();
     } catch {} // the event stream reports a lost server, and the next event or tick asks again
     await new Promise((go) => setTimeout(go, SETTLE_MS));
   });
 
   /** Another process's sub-agents and queued prompts send no event here. */
   tick() {
-    if (["running", "paused"].includes(this.session.status) || this.session.queued.length) this.refresh();
+    if (isActive(this.session.status) || this.session.queued.length) this.refresh();
   }
 
   #follow() {
     const take = (events) => {
       for (const event of events) this.transcript.apply(event);
-      if (events.some((event) => event.seq !== null)) this.refresh();
+      if (!events.some((event) => event.seq !== null)) return;
+      if (this.transcript.seq < this.session.entries) return; // the past is still coming, and is drawn once
+      this.transcript.markFork();
+      if (this.#place) this.#arrive();
+      this.refresh();
     };
     const onConnected = () => {
       this.#isLost = false;
@@ -107,7 +157,8 @@ export class SessionView {
       this.refresh();
     };
     const onLost = (error) => {
-      this.#isLost = error?.status === 404 ? "This session has been deleted." : "The connection is lost. Trying again…";
+      const refusal = error?.status < 500 && error.message; // a server that cannot be reached has a sign of its own
+      this.#isLost = error?.status === 404 ? "This session has been deleted." : refusal;
       if (error?.status === 404) this.close();
       this.#drawBanners();
     };
@@ -141,10 +192,13 @@ export class SessionView {
     const { id, title, agent, status, parent, metadata, queued, total_tokens: tokens, cost: dollars } = this.session;
     const { turns, compactions, spans } = this.transcript;
     if (this.#closed.signal.aborted) return;
-    document.title = `${title || id} · perdure`;
+    setTitle({ subject: title || id });
     if (hasChanged(this.#title, [title, status, tokens, dollars])) {
-      const facts = [agent, `${count(tokens)} tokens`, dollars === null ? "price unknown" : cost(dollars)];
-      const up = parent && [" · part of ", h("a", { href: `#${encodeURIComponent(parent)}` }, parent)];
+      const facts = tokens
+        ? [agent, `${count(tokens)} tokens`, dollars === null ? "price unknown" : cost(dollars)]
+        : [agent];
+      const origin = this.session.forked_from;
+      const up = parent ? [" · part of ", sessionLink(parent)] : origin && [" · forked from ", sessionLink(origin)];
       fill(this.#title, h("h1", { dir: "auto" }, title || id), h("p", badge(status), h("span", facts.join(" · "), up)));
     }
     if (hasChanged(this.#queue, queued))
@@ -158,7 +212,11 @@ export class SessionView {
       fill(this.#about, fields(own), Object.keys(metadata).length > 0 && [h("h2", "Metadata"), fields(metadata)]);
     }
     this.#timeline.draw(spans, status === "running");
-    this.composer.show(this.session, this.agents.includes(agent));
+    const isWorkflow = this.program ? this.program.kind === "workflow" : this.transcript.isWorkflow;
+    const controls = isWorkflow ? this.bar : this.composer;
+    if (hasChanged(this.#controls, isWorkflow)) fill(this.#controls, controls.element);
+    controls.show(this.session, this.program !== undefined);
+    this.#plot.parentElement.hidden = isWorkflow && !turns.length;
     this.#drawBanners();
   }
 
@@ -167,20 +225,27 @@ export class SessionView {
     return h("li", badge("queued", run ? "queued" : "steering"), h("span", text.slice(0, 300)), withdraw);
   }
 
+  #drawFailures() {
+    const all = [...this.transcript.element.querySelectorAll(FAILED)];
+    const at = all.indexOf(this.#lastFailure) + 1;
+    this.#failures.hidden = !all.length;
+    fill(this.#failures, "Next failure ", badge("failed", at ? `${at} of ${all.length}` : all.length));
+  }
+
   #drawBanners() {
-    const { status, agent, parent } = this.session;
+    const { status, parent } = this.session;
     const unknown = [...this.transcript.element.querySelectorAll('.call[data-state="unknown"]')];
     if (!hasChanged(this.#banners, [status, unknown.length, this.#isLost])) return;
     const banner = (state, words, label, onclick) =>
       h("p.banner", { "data-state": state }, h("span", words), label && h("button", { onclick }, label));
-    const isServed = this.agents.includes(agent);
+    const isServed = this.program !== undefined;
     let next = 0;
     fill(
       this.#banners,
       this.#isLost && banner("failed", this.#isLost),
       unknown.length > 0 &&
         banner("unknown", `${plural(unknown.length, "call")} may or may not have taken effect.`, "Show", () =>
-          reveal(unknown[next++ % unknown.length]),
+          this.#reveal(unknown[next++ % unknown.length]),
         ),
       !parent && isServed && status === "failed" && banner("failed", "The last run failed.", "Try again", this.resume),
       !parent &&

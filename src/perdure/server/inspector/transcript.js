@@ -1,10 +1,15 @@
 // A session's events as a conversation. A sub-agent's is another of these, inside its call.
 
-import { listSessions, readEvents } from "./api.js";
+import { get, list, readEvents, sessionPath } from "./api.js";
+import { objectIn } from "./asks.js";
 import { Call } from "./call.js";
 import { action, coalesced, fill, h } from "./dom.js";
-import { count, duration, moment, plural } from "./format.js";
-import { code, fields, media, prose, text } from "./outputs.js";
+import { cost, count, duration, moment, parseJson, plural } from "./format.js";
+import { prose, StreamedProse } from "./markdown.js";
+import { code, fields, media, text, valueOf } from "./outputs.js";
+import { showRequest } from "./request.js";
+import { sessionLink } from "./routes.js";
+import { Wait } from "./wait.js";
 
 const RECENT = 200; // entries. The calls of older ones start folded, and their results are drawn when opened.
 const STRATEGIES = { shorten: "old results shortened", summarise: "summarised", hook: "by a hook" };
@@ -15,15 +20,19 @@ export class Transcript {
   turns = []; // for the plot
   compactions = [];
   spans = []; // for the timeline
+  isWorkflow = false; // of the latest run
+  places = new Map(); // what shows each stored event, by its number, and each run, by "run:" and its id
+  #unpriced = new Map(); // where each reply's cost goes, by its number
+  #waits = new Map();
   #calls = new Map();
   #running = new Map();
   #asked = new Map();
   #children = new Map();
   #reply = null; // the one that is being streamed
 
-  /** `actions` has `decide` and `fork`. A sub-agent's transcript has neither. */
-  constructor({ id, entries = 0 }, actions = {}) {
-    this.id = id;
+  /** `actions` has `reply` and `fork`. A sub-agent's transcript has neither. */
+  constructor({ id, entries = 0, forked_from: origin = null, created_ms: createdAt }, actions = {}) {
+    Object.assign(this, { id, origin, createdAt });
     this.recentFrom = entries - RECENT;
     this.actions = actions;
   }
@@ -32,6 +41,7 @@ export class Transcript {
     if (event.seq !== null) {
       if (event.seq > this.seq + 1) this.catchUp().catch(() => {}); // a sub-agent that began before we looked
       if (event.seq !== this.seq + 1) return;
+      if (event.timestamp_ms > this.createdAt) this.markFork();
       this.seq = event.seq;
     }
     const isBuiltIn = Object.hasOwn(this.#handlers, event.event_type);
@@ -49,13 +59,34 @@ export class Transcript {
   /** Bring in the journals of sub-agents, which the session's own stored events do not hold. */
   async loadChildren(signal) {
     if (!this.#calls.size) return;
-    for (const { id, agent, entries } of (await listSessions({ parent: this.id })).sessions) {
+    for (const { id, agent, entries } of (await list("sessions", { parent: this.id })).items) {
       const child = this.#child(id.slice(this.id.length + 1), id, agent, entries);
-      if (!child || signal.aborted || (child.loadedAt === entries && !child.#running.size)) continue;
+      if (!child?.element.parentElement.parentElement.open) continue; // an old call's is read when it is opened
+      if (signal.aborted || (child.loadedAt === entries && !child.#running.size)) continue;
       if (child.seq < entries) await child.catchUp();
-      await child.loadChildren(signal);
+      await Promise.all([child.loadCosts(), child.loadChildren(signal)]);
       child.loadedAt = entries;
     }
+  }
+
+  /** Prices are looked up by the server, and are not in the events. */
+  async loadCosts() {
+    const [first] = this.#unpriced.keys();
+    if (!first) return;
+    const costs = await get(`inspector/${sessionPath(this.id, "costs")}`, { after: first - 1 });
+    for (const [seq, dollars] of Object.entries(costs)) {
+      if (dollars) this.#unpriced.get(Number(seq))?.append(` · ${cost(dollars)}`);
+      this.#unpriced.delete(Number(seq));
+    }
+  }
+
+  /** Show where the past that a fork has inherited ends. */
+  markFork() {
+    if (!this.origin) return;
+    this.element.append(
+      h("p.note", h("span", "Forked here from ", sessionLink(this.origin, { at: this.turns.at(-1)?.seq ?? 1 }))),
+    );
+    this.origin = null;
   }
 
   /** After a reconnection the server sends the reply so far again. */
@@ -65,7 +96,8 @@ export class Transcript {
   }
 
   #handlers = {
-    run_started: ({ message }, event) => this.#said("user", this.actions.fork ? "User" : "Task", message, event),
+    run_started: (run, event) => this.#started(run, event),
+    run_resumed: ({ after_crash: afterCrash }) => afterCrash && this.#note("Recovered after its process stopped"),
     steered: ({ message }, event) => this.#said("user", "Steering", message, event),
     answer_rejected: ({ message }) => this.#note("The answer was sent back", parts(message)),
     handed_off: ({ source, target, call_id: id }) =>
@@ -87,6 +119,14 @@ export class Transcript {
     model_retry: ({ error, attempt, delay }) =>
       this.#note(`Attempt ${attempt} failed; trying again in ${duration(delay * 1000)}`, text(error)),
     model_replied: (reply, event) => this.#replied(reply, event),
+    step_started: ({ call_id: id, kind, name, arguments: given, attempt }, event) => {
+      if (kind === "now") return this.#note(`Read the time: ${moment(event.timestamp_ms)}`);
+      if (attempt > 1) this.#note(`Attempt ${attempt}`);
+      this.#step(this.#calls.set(id, new Call(name, given, this.seq > this.recentFrom)).get(id).element, event);
+    },
+    wait_started: (started, event) => this.#waitStarted(started, event),
+    wait_ended: (ended, event) => this.#waitEnded(ended.wait_id, ended, event.timestamp_ms),
+    outcome_settled: (settlement) => this.#calls.get(settlement.call_id)?.settle(settlement),
     tool_started: (started, event) => {
       const call = this.#call(started);
       call.start(started);
@@ -97,16 +137,24 @@ export class Transcript {
     },
     tool_output: (output) => this.#calls.get(output.call_id)?.addOutput(output.text),
     tool_finished: (result, { timestamp_ms: end }) => {
-      this.#call(result).finish(result);
+      this.#call(result).finish(result, this.actions.reply);
+      for (const [id, { via }] of this.#waits)
+        if (via === result.call_id) this.#waitEnded(id, { outcome: "cancelled" }, end);
       const span = this.#running.get(result.call_id) ?? {};
       Object.assign(span, { start: end - result.duration_ms, end, outcome: result.outcome });
       this.#running.delete(result.call_id);
     },
-    approval_requested: ({ call, via }) => {
-      const card = this.#call({ call_id: via ?? call.id, name: call.name });
-      this.#asked.set(call.id, card.ask(call, !via, this.actions.decide));
+    approval_requested: ({ call, via, again_for: again }, event) => {
+      const card = this.#call({ call_id: via ?? again ?? call.id, name: call.name });
+      const showDecision = card.ask(call, !via, this.actions.reply);
+      const deadline = call.expires_at && Date.parse(call.expires_at);
+      const span = this.isWorkflow ? this.#waitSpan("Approval", "paused", card.element, event, deadline) : {};
+      this.#asked.set(call.id, (decision, end) => {
+        showDecision(decision);
+        Object.assign(span, { end, outcome: decision.approved ? "ok" : "denied" });
+      });
     },
-    approval_decided: (decision) => this.#asked.get(decision.call_id)?.(decision),
+    approval_decided: (decision, event) => this.#asked.get(decision.call_id)?.(decision, event.timestamp_ms),
     subagent_event: ({ call_id: callId, session_id: id, event }) => this.#child(callId, id, event.source)?.apply(event),
     context_overflowed: ({ projected_tokens: tokens }) =>
       this.#note(`The provider refused a request of about ${count(tokens)} tokens as too long`),
@@ -115,18 +163,14 @@ export class Transcript {
       this.compactions.push({ afterTurn: this.turns.length, label });
       this.#note(label, ...messages.filter((message) => message.parts).map(parts));
     },
-    run_ended: ({ status, error, answer }) => {
-      this.dropUnfinishedReply();
-      if (answer !== null) this.#add(h("section.message.agent", h("header", h("b", "Answer")), code(answer, "json")));
-      if (status === "interrupted") this.#note("Interrupted");
-      if (status === "failed") this.#add(h("div.error.failure", h("strong", "The run failed"), text(error ?? "")));
-    },
+    run_ended: (ending, event) => this.#ended(ending, event),
   };
 
   #add(element) {
     this.dropUnfinishedReply();
     if (this.seq <= this.recentFrom) element.classList.add("old");
     this.element.append(element);
+    this.places.set(this.seq, element);
     return element;
   }
 
@@ -140,10 +184,73 @@ export class Transcript {
     return this.#add(h(`section.message.${side}`, header, parts(message)));
   }
 
+  #started({ run_id: id, agent, message, is_workflow: isWorkflow }, event) {
+    this.isWorkflow = isWorkflow;
+    const given = isWorkflow && objectIn(message.parts[0].text);
+    const element = given
+      ? this.#said("user", `Workflow ${agent}`, { parts: [] }, event, h("span", moment(event.timestamp_ms)))
+      : this.#said("user", this.actions.fork ? "User" : "Task", message, event);
+    if (given) element.append(fields(given));
+    this.places.set(`run:${id}`, element);
+  }
+
+  #ended({ run_id: id, status, error, answer, cause }, { timestamp_ms: at }) {
+    this.dropUnfinishedReply();
+    if (answer !== null) {
+      const [title, value] = this.isWorkflow
+        ? ["Result", valueOf(parseJson(answer))]
+        : ["Answer", code(answer, "json")];
+      this.#add(h("section.message.agent.answer", h("header", h("b", title)), value));
+    }
+    if (status === "interrupted" && cause !== "fork") this.#note("Interrupted");
+    if (status === "failed") {
+      this.places.set(`run:${id}`, this.#add(h("div.error.failure", h("strong", "The run failed"), text(error ?? ""))));
+    }
+    for (const span of this.spans) if (span.kind === "wait") span.end ??= at;
+  }
+
+  /** A workflow's steps and waits hang on one line, each with its time. */
+  #step(element, { timestamp_ms: at }) {
+    const time = new Date(at).toLocaleString([], {
+      month: "short",
+      day: "numeric",
+      hour: "2-digit",
+      minute: "2-digit",
+      hourCycle: "h23",
+    });
+    this.#add(h("div.step", h("time", { title: moment(at) }, time), element));
+  }
+
+  #waitStarted(started, event) {
+    this.#waitEnded(started.again_for, { outcome: "cancelled" }, event.timestamp_ms);
+    const wait = new Wait(started, event.timestamp_ms, this.actions.reply);
+    const call = this.#calls.get(started.via);
+    if (call) call.hold(wait.element);
+    else this.#step(wait.element, event);
+    const span = this.#waitSpan(wait.label, wait.element.dataset.state, wait.element, event, started.deadline);
+    this.#waits.set(started.wait_id, { wait, span, via: started.via });
+  }
+
+  #waitEnded(id, ending, end) {
+    if (!this.#waits.has(id)) return;
+    const { wait, span, via } = this.#waits.get(id);
+    Object.assign(span, { end, outcome: wait.end(ending, end) });
+    this.#calls.get(via)?.goOn();
+    this.#waits.delete(id);
+    this.places.set(this.seq, wait.element);
+  }
+
+  #waitSpan(label, outcome, element, { timestamp_ms: start }, deadline) {
+    this.spans.push({ kind: "wait", label, outcome, start, end: null, deadline, element });
+    return this.spans.at(-1);
+  }
+
   #streaming(event) {
     if (!this.#reply) {
-      const [reasoning, words] = [h("p.prose.reasoning"), h("p.prose.streaming", { dir: "auto" })];
-      const element = this.#add(h("section.message.agent", h("header", h("b", event.source)), reasoning, words));
+      const [reasoning, words] = [h("p.prose.reasoning"), new StreamedProse()];
+      const element = this.#add(
+        h("section.message.agent", h("header", h("b", event.source)), reasoning, words.element),
+      );
       this.#reply = { element, reasoning, words };
     }
     return this.#reply;
@@ -159,15 +266,22 @@ export class Transcript {
     ];
     facts.push({ Length: "cut off at the output limit", Aborted: "stopped" }[reply.stop_reason]);
     const onclick = action(() => this.actions.fork(turn));
-    const fork =
-      this.actions.fork && h("button.quiet.fork", { onclick, "aria-label": `Fork from turn ${turn}` }, "Fork");
+    const fork = this.actions.fork && h("button.quiet", { onclick, "aria-label": `Fork from turn ${turn}` }, "Fork");
+    const inspect = action(() => showRequest(this.id, event.seq, turn, reply));
+    const request = h("button.quiet", { onclick: inspect, "aria-label": `Request of turn ${turn}` }, "Request");
     const about = h("span", { title: model }, facts.filter(Boolean).join(" · "));
-    const element = this.#said("agent", event.source, reply.message, event, about, fork);
+    const element = this.#said("agent", event.source, reply.message, event, about, h("span.actions", request, fork));
+    this.#unpriced.set(event.seq, about);
     for (const part of reply.message.parts.filter((one) => one.type === "tool_call")) {
       this.#calls.set(part.id, new Call(part.name, part.arguments ?? "{}", this.seq > this.recentFrom));
       element.append(this.#calls.get(part.id).element);
     }
-    this.turns.push({ reported: read || null, estimated: reply.projected_tokens, window: reply.context_window });
+    this.turns.push({
+      seq: event.seq,
+      reported: read || null,
+      estimated: reply.projected_tokens,
+      window: reply.context_window,
+    });
     const end = event.timestamp_ms;
     this.spans.push({ kind: "model", label: `turn ${turn}`, start: end - reply.duration_ms, end, element });
   }
@@ -190,17 +304,22 @@ export class Transcript {
     }
   }
 
-  /** A step of a workflow has a call with no reply before it. */
+  /** A `session.call` has a call with no reply before it. */
   #call({ call_id: id, name }) {
     if (!this.#calls.has(id)) this.#add(this.#calls.set(id, new Call(name, {})).get(id).element);
+    this.places.set(this.seq, this.#calls.get(id).element);
     return this.#calls.get(id);
   }
 
   #child(callId, id, agent, entries) {
     if (!this.#children.has(id) && this.#calls.has(callId)) {
       this.#children.set(id, new Transcript({ id, entries }));
-      const link = h("a", { href: `#${encodeURIComponent(id)}` }, "Open");
-      fill(this.#calls.get(callId).nested, h("p.caption", `Sub-agent ${agent} `, link), this.#children.get(id).element);
+      const link = sessionLink(id, {}, "Open");
+      fill(
+        this.#calls.get(callId).nested,
+        h("p.caption", `${agent}, in a session of its own `, link),
+        this.#children.get(id).element,
+      );
     }
     return this.#children.get(id);
   }

@@ -1,0 +1,94 @@
+"""All that needs a person, across the sessions that a caller sees."""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel
+
+from perdure.engine.core.log import PAGE
+from perdure.journal.entries import ToolFinished, ToolStarted
+from perdure.ports.operations import END_OF_TIME, RunInfo, RunQuery, UnknownCall
+from perdure.server.access import Access, Checked
+from perdure.server.callers import required_metadata
+from perdure.server.describe import session_of, summary_of
+from perdure.server.schemas import Session, SessionSummary
+from perdure.types.errors import NotFoundError
+
+router = APIRouter()
+MOST = 500  # of each kind that are counted
+
+
+class Unknown(BaseModel):
+    session: SessionSummary
+    id: str
+    name: str
+    seq: int
+    arguments: dict[str, Any] = {}
+    at_ms: int = 0
+    is_within: bool = False  # it is a sub-agent or a workflow, and the unknown outcome is that of one of its calls
+
+
+class Failure(BaseModel):
+    session: SessionSummary
+    run: str
+    error: str | None
+    at: datetime
+    can_retry: bool
+
+
+class Attention(BaseModel):
+    counts: dict[str, int] = {"paused": 0, "unknown": 0, "failed": 0}
+    most: int = MOST
+    paused: list[Session] = []
+    unknown: list[Unknown] = []
+    failed: list[Failure] = []
+
+
+@router.get("/attention")
+async def attention(
+    access: Checked,
+    failed_since: Annotated[int, Query(ge=0, le=END_OF_TIME)] = 0,
+    limit: Annotated[int, Query(ge=0, le=MOST, description="Of each kind. With 0, they are only counted.")] = 0,
+) -> Attention:
+    if (seen := required_metadata(access.caller, "sees")) is None:
+        return Attention()
+    service, store = access.service, access.service.store
+    paused = await access.page("paused", None, {}, None, None, MOST)
+    unsettled = await store.runs(RunQuery(metadata=seen, unknown=True, limit=MOST))
+    unknown = [(run, call) for run in unsettled for call in run.unknown][:MOST]
+    failed = await store.runs(RunQuery("failed", metadata=seen, since_ms=failed_since, limit=MOST))
+    found = Attention(counts={"paused": len(paused), "unknown": len(unknown), "failed": len(failed)})
+    for info in sorted(paused, key=lambda one: one.updated_ms)[:limit]:  # the longest waiting first
+        with suppress(NotFoundError):  # deleted a moment ago
+            found.paused.append(await session_of(service, await service.runtime.open(info.id)))
+    for run, call in unknown[:limit]:
+        with suppress(NotFoundError):
+            found.unknown.append(await _unknown(access, run, call))
+    for run in failed[:limit]:
+        with suppress(NotFoundError):
+            session = await _session(access, run)
+            is_latest = session.status == "failed" and all(one.session.id != session.id for one in found.failed)
+            found.failed.append(
+                Failure(session=session, run=run.run_id, error=run.error, at=run.changed_at, can_retry=is_latest)
+            )
+    return found
+
+
+async def _session(access: Access, run: RunInfo) -> SessionSummary:
+    return await summary_of(access.service, await access.info(run.session_id))
+
+
+async def _unknown(access: Access, run: RunInfo, call: UnknownCall) -> Unknown:
+    found = Unknown(session=await _session(access, run), id=call.id, name=call.name, seq=call.seq)
+    for last in range(call.seq, 0, -PAGE):
+        for entry in reversed(
+            await access.service.store.read(run.session_id, range(max(1, last - PAGE + 1), last + 1))
+        ):
+            if type(entry) is ToolFinished and entry.call_id == call.id:
+                found.at_ms, found.is_within = entry.at, entry.outcome != "unknown"
+            if type(entry) is ToolStarted and entry.call_id == call.id:
+                found.arguments = entry.arguments
+                return found
+    return found
