@@ -11,8 +11,9 @@ from tests.guarantees.kills import kill_and_audit
 from tests.guarantees.shop import Ledger, audit, do_job, shop_agent, stubborn_model
 
 
-async def test_random_kills_lose_nothing_and_repeat_nothing(sqlite_url, tmp_path):
-    seen = await kill_and_audit(sqlite_url, tmp_path, kills=25, seed=1)
+@pytest.mark.parametrize("kind", ["agent", "workflow"])
+async def test_random_kills_lose_nothing_and_repeat_nothing(sqlite_url, tmp_path, kind):
+    seen = await kill_and_audit(sqlite_url, tmp_path, kills=25, seed=1, kind=kind)
     assert seen["jobs"] > 1
 
 
