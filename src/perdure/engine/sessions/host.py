@@ -180,8 +180,7 @@ class _Child(Child):
             await requests.send(owner, waiter, message, retry=retry)
             await waiter.wait()
         except asyncio.CancelledError:
-            if owner.task is not None:
-                owner.task.cancel()
+            owner.cut_off(waiter)
             raise
         return await report_of(owner, waiter, if_ended=True)
 

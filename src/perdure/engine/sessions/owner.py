@@ -146,6 +146,15 @@ class SessionOwner:
         if self._job and self._job[0].waiter is waiter:
             self._job[1].cancel()
 
+    def cut_off(self, waiter: RunWaiter) -> None:
+        """Stop all work on the session of a call whose caller has crashed, or is as good as that."""
+        self.callers.finish(waiter, closed_early(self.id))
+        if (task := self.task) is None:
+            self.rest()
+        else:  # a task that is cancelled before its first step runs none of its own clean-up
+            task.add_done_callback(lambda _: self._go_idle(None) if self.task is task else None)
+            task.cancel()
+
     def wake(self) -> None:
         """Have the owner look at the session again."""
         self.nudge()
