@@ -238,6 +238,8 @@ class Callers:
         if due and self._runs:
             await self._reserve(due)
         self._arrange_next_look(due if self._runs else None, now)
+        if due and not is_held_elsewhere and self.job(due):  # its time has come since the owner looked
+            self._wake()
 
     def _arrange_next_look(self, due: Due | None, now: int) -> None:
         is_for_others = due and due.has_come(now) and not any(one.can_run(due.program) for one in self._run_waiters())
