@@ -11,11 +11,13 @@ from perdure.journal.background import BackgroundTask
 from perdure.journal.entries import PendingCall, Wait
 from perdure.ports.model_settings import AgentConfig, Compaction
 from perdure.ports.operations import RunInfo, UnknownCall, UsageRow
+from perdure.ports.scheduling import QueueInfo
 from perdure.ports.store import SessionInfo
 from perdure.rich_context import RichAgentContext
 from perdure.run import Run
 from perdure.runtime import Runtime
 from perdure.runtime_state import RuntimeState, Snapshot
+from perdure.scheduling.schedule import Schedule
 from perdure.session import Session
 from perdure.tools.base import Tool, Toolset
 from perdure.tools.function import tool
@@ -82,6 +84,7 @@ __all__ = [
     "OutputContent",
     "PendingCall",
     "Projection",
+    "QueueInfo",
     "ReasoningPart",
     "ReasoningStep",
     "ReasoningStepType",
@@ -92,6 +95,7 @@ __all__ = [
     "RunInfo",
     "Runtime",
     "RuntimeState",
+    "Schedule",
     "Session",
     "SessionError",
     "SessionInfo",

@@ -21,10 +21,12 @@ from perdure.hooks import Approver
 from perdure.journal.entries import RunStarted, SessionStatus
 from perdure.operations import Moment, RunListing, period, purge, require_page_size, run_query, usage_query
 from perdure.ports.operations import RunInfoStatus, UsageRow
+from perdure.ports.scheduling import QueueInfo
 from perdure.ports.store import Query, SessionInfo, Store
 from perdure.run import Run, resume
+from perdure.scheduling.schedule import Schedule
 from perdure.scheduling.slices import InProcess
-from perdure.scheduling.worker import Worker, programs_by_name
+from perdure.scheduling.worker import Settings, Worker, programs_by_name
 from perdure.session import Session
 from perdure.stores import open_store
 from perdure.types.budget import Budget, checked_budgets
@@ -147,20 +149,34 @@ class Runtime:
         await host.enqueue(info, prompt)
         return Run(self.internal, info.id, run_id, Caller(program))
 
-    def worker(self, *agents: Runnable[Any, Any], max_runs: int = 100, slice_seconds: float = 60) -> Worker:
+    def worker(
+        self,
+        *agents: Runnable[Any, Any],
+        schedules: Sequence[Schedule] = (),
+        max_runs: int = 100,
+        share_by: str | None = None,
+        slice_seconds: float = 60,
+    ) -> Worker:
         """Inside its `async with`, this process takes whatever is due for these agents and workflows.
 
         Args:
-            max_runs: How many sessions it works on at once.
-            slice_seconds: After so long, a session finishes its step and goes to the back of the queue.
+            schedules: It starts their runs, and has their agents too.
+            max_runs: How many sessions it works on at once. Under Temporal, that many for each agent.
+            share_by: A metadata key, such as `"tenant"`. A free place goes to the value that holds the fewest.
+            slice_seconds: After so long, a session finishes its step and gives its place to one that has waited.
         """
         hosts = self.internal
+        settings = Settings(max_runs, share_by, slice_seconds, hosts.grace)
         if self._temporal is None:
-            return Worker(agents, hosts.here, InProcess, max_runs, slice_seconds, hosts.grace)
+            return Worker(agents, schedules, settings, hosts.here, InProcess)
         from perdure.cluster.dispatch import ThroughTemporal
 
-        dispatcher = partial(ThroughTemporal, self._temporal)
-        return Worker(agents, lambda: Host(hosts.here().services), dispatcher, max_runs, slice_seconds, hosts.grace)
+        dispatcher = partial(ThroughTemporal, self._temporal, settings)
+        return Worker(agents, schedules, settings, lambda: Host(hosts.here().services), dispatcher)
+
+    async def queues(self) -> list[QueueInfo]:
+        """For each agent and workflow, how many sessions are due with nobody at work, and how many workers have it."""
+        return await self.internal.here().store.queues(self.internal.services.clock.now_ms())
 
     def sessions(
         self,

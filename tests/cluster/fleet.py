@@ -17,17 +17,18 @@ class Fleet:
         self.folder = folder
         self.agent = Agent(model_server.model(), name="shop")  # a sender needs only its name
         self.workers = []
-        self._command = [*WORKER, "--deps=tests.cluster.shop:deps", f"--temporal={temporal}"]
+        self._command = [*WORKER, "--agent=tests.cluster.shop:order", "--deps=tests.cluster.shop:deps"]
+        self._command += [f"--temporal={temporal}"] if temporal else []
         self._environment = os.environ | model_server.environment | {"SHOP_FOLDER": str(folder), "PERDURE_STORE": store}
         (folder / "effects").touch()
 
-    async def add(self, *options):
+    async def add(self, *options, may_die=False):
         with open(log := self.folder / f"worker-{len(self.workers)}.log", "w") as file:
             worker = subprocess.Popen([*self._command, *options], stderr=file, cwd=ROOT, env=self._environment)
         worker.log = log
         self.workers.append(worker)
         await eventually(lambda: "Running" in log.read_text() or worker.poll() is not None, 90)
-        assert worker.poll() is None, log.read_text()
+        assert may_die or worker.poll() is None, log.read_text()
         return worker
 
     @property

@@ -2,9 +2,10 @@
 
 import asyncio
 import os
+import signal
 from pathlib import Path
 
-from perdure import Agent, AgentContext, Limits
+from perdure import Agent, AgentContext, Budget, Flow, Limits, Schedule, UnknownOutcomeError, tool, workflow
 
 
 async def charge(ctx: AgentContext[Path], step: int, seconds: float = 0, until: str = "") -> str:
@@ -22,3 +23,34 @@ def deps(session_id, metadata):
 
 
 agent = Agent("openai-chat:test-model", name="shop", tools=[charge], limits=Limits(max_turns=100))
+
+
+@workflow
+async def order(flow: Flow[Path], nap: float = 0, seconds: float = 0, until: str = "") -> list[str]:
+    """Sleep, pay, receive, and pay again."""
+
+    async def pay(step: int) -> str:
+        try:
+            return await flow.call(charge, step, seconds, until)
+        except UnknownOutcomeError:
+            return "unknown"
+
+    await flow.sleep(nap)
+    return [await pay(0), await flow.receive("paid", str), await pay(1)]
+
+
+@tool(repeatable=True)
+async def work(seconds: float) -> None:
+    await asyncio.sleep(seconds)
+
+
+@workflow
+async def job(flow: Flow[Path], is_poison: bool = False) -> str:
+    await flow.call(work, 0.1 if is_poison else 0.5)  # so that the others are under way, and cannot finish beside it
+    if is_poison and not (flow.deps / "mended").exists():
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "done"
+
+
+schedules = [Schedule(0.2, job, name="often")]
+budget = Budget("tenant", tokens=1, per="day")

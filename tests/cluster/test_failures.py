@@ -10,7 +10,7 @@ import pytest
 
 from perdure import Agent, Limits, Runtime
 from perdure.events import ModelRetry, TextDelta
-from tests.cluster import history
+from tests.cluster import history, shop
 from tests.cluster.fleet import Fleet, outcomes, results_in
 from tests.stores.helpers import eventually
 from tests.support.chat_server import Reply, call
@@ -110,8 +110,12 @@ async def test_a_thousand_turns_leave_little_in_temporal_and_no_content(cluster,
 
 @pytest.mark.timeout(400)
 async def test_every_session_finishes_while_workers_die_and_both_servers_restart(serve, tmp_path):
-    """CHAOS_SEED picks other moments, and CHAOS_AMNESIA restarts Temporal with nothing remembered."""
-    sessions, steps, chance = 200, 4, random.Random(os.environ.get("CHAOS_SEED", "1"))
+    """200 workflows sleep, pay, receive and pay, beside 50 conversations of four payments each.
+
+    CHAOS_SEED picks other moments, CHAOS_AMNESIA restarts Temporal with nothing remembered, and CHAOS_ALONE leaves
+    it out.
+    """
+    orders, sessions, steps, chance = 200, 50, 4, random.Random(os.environ.get("CHAOS_SEED", "1"))
 
     def script(body):
         step = results_in(body)
@@ -119,7 +123,8 @@ async def test_every_session_finishes_while_workers_die_and_both_servers_restart
 
     with Postgres() as postgres, TemporalServer(remembers="CHAOS_AMNESIA" not in os.environ) as temporal:
         store = f"{postgres.new_database()}?lease_seconds=4"
-        with Fleet(store, temporal.address, serve(script), tmp_path) as fleet:
+        address = None if "CHAOS_ALONE" in os.environ else temporal.address
+        with Fleet(store, address, serve(script), tmp_path) as fleet:
 
             async def kill_a_worker():
                 """In the middle of a call."""
@@ -138,16 +143,30 @@ async def test_every_session_finishes_while_workers_die_and_both_servers_restart
             async def converse(runtime, session_id):
                 await asyncio.sleep(chance.random() * 10)
                 session = await runtime.session(fleet.agent, session_id)
-                run = await session.send("Charge")
+                run = await (
+                    session.send("Charge") if address else runtime.start(fleet.agent, "Charge", session=session_id)
+                )
                 await session.steer("Carefully")
                 delivered = [event async for event in run if event.seq]
                 assert (await run.output()).value == "Done"
                 return delivered
 
+            async def place_order(runtime, session_id):
+                """Nobody waits for it, so only the store can wake it. Its signal may come early or late."""
+                await asyncio.sleep(chance.random() * 10)
+                await runtime.start(shop.order, {"nap": chance.random() * 3, "seconds": 0.3}, session=session_id)
+                await asyncio.sleep(chance.random() * 10)
+                await (await runtime.open(session_id)).signal("paid", session_id, key="once")
+
+            async def all_finish(runtime):
+                await asyncio.gather(*(place_order(runtime, f"o{n}") for n in range(orders)))
+                while len(await runtime.sessions(agent="order", status="finished", limit=orders)) < orders:
+                    await asyncio.sleep(0.5)
+
             replacements = []
             await asyncio.gather(*(fleet.add("--max-runs=15") for _ in range(3)))
-            async with Runtime(store, temporal=temporal.address) as runtime:
-                talks = asyncio.gather(*(converse(runtime, f"s{n}") for n in range(sessions)))
+            async with Runtime(store, temporal=address) as runtime:
+                talks = asyncio.gather(all_finish(runtime), *(converse(runtime, f"s{n}") for n in range(sessions)))
                 disasters = [
                     lambda: restart(postgres),
                     kill_a_worker,
@@ -156,11 +175,11 @@ async def test_every_session_finishes_while_workers_die_and_both_servers_restart
                     kill_a_worker,
                 ]
                 for index, disaster in enumerate(disasters, 1):
-                    due = sessions * steps * (index - chance.random()) / 7
+                    due = (orders * 2 + sessions * steps) * (index - chance.random()) / 7
                     await eventually(lambda due=due: talks.done() or len(fleet.effects) > due, 120)
                     assert not talks.done(), talks.result()
                     await disaster()
-                delivered = await talks
+                _, *delivered = await talks
                 await asyncio.gather(*replacements)
 
             effects = [effect[:2] for effect in fleet.effects]
@@ -177,5 +196,11 @@ async def test_every_session_finishes_while_workers_die_and_both_servers_restart
                     assert len(results) == steps and set(results) <= {"ok", "unknown"}
                     assert all((f"s{n}", step) in effects for step, result in enumerate(results) if result == "ok")
                     unknown += results.count("unknown")
+                for name in (f"o{n}" for n in range(orders)):
+                    first, signalled, second = await (await (await reader.session(shop.order, name)).resume()).result()
+                    assert signalled == name
+                    for step, result in enumerate((first, second)):
+                        assert result == "unknown" or (result == f"charged {step}" and (name, step) in effects)
+                        unknown += result == "unknown"
             print(f"{len(effects)} effects, {unknown} unknown outcomes")
-            assert 0 < unknown <= 3 * 15  # the kills struck calls, and the restarts cost none beyond them
+            assert 0 < unknown <= 3 * 2 * 15  # the kills struck calls, and the restarts cost none beyond them

@@ -11,7 +11,7 @@ import traceback
 from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from perdure.types.errors import ConfigError, NotFoundError, describe
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from perdure import Agent
     from perdure.engine.core.scope import Runnable
 
+T = TypeVar("T")
 _SQLITE = "sqlite:///"
 # A bare word or a connection string is more likely a mistake than a file, and may hold a password.
 _FILE = re.compile(r"(?:~|\.{0,2})/.+|[^:=@]+\.(?:db|sqlite3?)")
@@ -71,17 +72,50 @@ def load_runnable(spec: str, folder: str | None = None) -> Runnable[Any, Any]:
     from perdure.engine.core.scope import Runnable
 
     source, _, name = spec.rpartition(":")
-    if not source or not name:
-        raise ConfigError(f"--agent takes MODULE:NAME, such as shop:agent for `agent` in shop.py, not {spec!r}")
-    module = _import(source, Path(folder or os.getcwd()))
-    found: object = module
-    for step in name.split("."):
-        found = getattr(found, step, None)
+    module, found = _look_up("agent", spec, folder)
     if isinstance(found, Runnable):
         return found
     agents = ", ".join(key for key, value in vars(module).items() if isinstance(value, Runnable))
     problem = f"{source} has no {name!r}" if found is None else f"{spec} is a {type(found).__name__}, not an Agent"
     raise ConfigError(f"{problem}. " + (f"Its agents are: {agents}" if agents else "It defines no Agent."))
+
+
+def load_all(kind: type[T], specs: list[str] | None) -> list[T]:
+    """For `--schedule` and `--budget`, each of which names one, or a list of them."""
+    option, loaded = kind.__name__.lower(), list[T]()
+    for spec in specs or ():
+        _, found = _look_up(option, spec)
+        named: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
+        if not all(isinstance(one, kind) for one in named):
+            raise ConfigError(f"--{option} takes a {kind.__name__} or a list of them, and {spec} {_what_is(found)}")
+        loaded += named
+    return loaded
+
+
+def _what_is(found: object) -> str:
+    return "does not exist" if found is None else f"is a {type(found).__name__}"
+
+
+def load_deps(spec: str | None) -> Any:
+    if spec is None:
+        return None
+    _, found = _look_up("deps", spec if ":" in spec else ":".join(spec.rsplit(".", 1)))
+    if not callable(found):
+        raise ConfigError(f"--deps takes a function of a session's id and metadata, and {spec} {_what_is(found)}")
+    return found
+
+
+def _look_up(option: str, spec: str, folder: str | None = None) -> tuple[ModuleType, object]:
+    """The module, and what it has under the name or else None."""
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise ConfigError(
+            f"--{option} takes MODULE:NAME, such as shop:{option} for `{option}` in shop.py, not {spec!r}"
+        )
+    found: object = (module := _import(source, Path(folder or os.getcwd())))
+    for step in name.split("."):
+        found = getattr(found, step, None)
+    return module, found
 
 
 def _import(source: str, folder: Path) -> ModuleType:

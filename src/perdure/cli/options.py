@@ -52,3 +52,12 @@ McpFile = Annotated[
     str | None, Option("--mcp", metavar="FILE", help="Add the tools of the servers in an mcpServers JSON file.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, one object a line.")]
+Deps = Annotated[
+    str | None, Option("--deps", metavar="MODULE:NAME", help="A function of a session's id and metadata, for its deps.")
+]
+Schedules = Annotated[
+    list[str] | None, Option("--schedule", metavar="MODULE:NAME", help="A Schedule, or a list. May be repeated.")
+]
+Budgets = Annotated[
+    list[str] | None, Option("--budget", metavar="MODULE:NAME", help="A Budget, or a list. May be repeated.")
+]

@@ -11,14 +11,14 @@ import time
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from temporalio import runtime
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
-from temporalio.client import Client
-from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.client import Client, WorkflowHandle
+from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 
 from perdure.cluster.settings import ClusterError, Temporal, connection_options
@@ -113,20 +113,19 @@ class TemporalClient:
         """One for each agent and store, so that a session goes only to a worker that can run it."""
         return _fitted(f"{self.settings.task_queue}/{await self._store.identity()}/{agent}")
 
-    async def hand_over(self, session_id: str, agent: str) -> None:
+    async def hand_over(self, session_id: str, agent: str) -> WorkflowHandle[Any, Any]:
         """Have a workflow for the session. One that is there already must look again."""
         queue = await self.queue_of(agent)
-        await self._ask(
-            lambda client: client.start_workflow(
-                WORKFLOW,
-                Job(session_id, self._store.address.lease_seconds),
-                id=_fitted(f"{queue}/{session_id}"),
-                task_queue=queue,
-                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-                start_signal=WAKE,
-                rpc_timeout=_RPC_TIMEOUT,
-            )
-        )
+        job, name = Job(session_id, self._store.address.lease_seconds), _fitted(f"{queue}/{session_id}")
+
+        async def start(client: Client) -> WorkflowHandle[Any, Any]:
+            options: dict[str, Any] = {"id": name, "task_queue": queue, "rpc_timeout": _RPC_TIMEOUT}
+            try:  # an eager start brings the first task back in its answer, which spares the server its queue
+                return await client.start_workflow(WORKFLOW, job, request_eager_start=True, **options)
+            except WorkflowAlreadyStartedError:
+                return await client.start_workflow(WORKFLOW, job, start_signal=WAKE, **options)
+
+        return await self._ask(start)
 
     async def has_worker(self, agent: str) -> bool:
         request = DescribeTaskQueueRequest(

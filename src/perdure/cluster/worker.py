@@ -10,6 +10,7 @@ from perdure.engine.core.scope import Runnable
 from perdure.engine.core.services import DepsFactory, Services
 from perdure.engine.sessions.host import Host
 from perdure.scheduling import worker
+from perdure.scheduling.schedule import Schedule
 from perdure.stores import open_store
 from perdure.types.budget import Budget, checked_budgets
 from perdure.types.errors import ConfigError
@@ -24,7 +25,8 @@ class Worker(worker.Worker):
         temporal: `HOST:PORT`, or a `Temporal`.
         deps: As for `Runtime`. It is entered once for each slice of a run.
         max_runs: How many sessions of each agent it works on at once.
-        slice_seconds: After so long, a session finishes its step and goes to the back of the queue.
+        slice_seconds: After so long, a session finishes its step and gives its place to one that has waited.
+        schedules: As for `Runtime.worker`, and so is `share_by`.
         grace: Seconds that a stop gives the steps that are under way. By default they take as long as they need.
         budgets: As for a `Runtime`.
     """
@@ -37,15 +39,18 @@ class Worker(worker.Worker):
         deps: DepsFactory | None = None,
         max_runs: int = 100,
         slice_seconds: float = 60,
+        schedules: Sequence[Schedule] = (),
+        share_by: str | None = None,
         grace: float | None = None,
         budgets: Sequence[Budget] = (),
     ) -> None:
         if deps is not None and not callable(deps):
             raise ConfigError("Worker(deps=) takes a function of a session's id and metadata")
         self._store = shared(open_store(store))
-        dispatcher = partial(ThroughTemporal, settings_of(temporal))
+        settings = worker.Settings(max_runs, share_by, slice_seconds, grace)
+        dispatcher = partial(ThroughTemporal, settings_of(temporal), settings)
         services = partial(Services, self._store, deps=deps, budgets=checked_budgets(budgets))
-        super().__init__(agents, lambda: Host(services()), dispatcher, max_runs, slice_seconds, grace)
+        super().__init__(agents, schedules, settings, lambda: Host(services()), dispatcher)
 
     async def connect(self) -> None:
         """Reach both servers now, or raise an error that says why not. `run` does this too."""

@@ -20,6 +20,8 @@ from perdure.types.errors import AgentError, NotFoundError, describe
 
 _FIRST_DELAY_MS, _LONGEST_DELAY_MS = 500, 30_000
 _DEPS_ATTEMPTS = 8  # about a minute and a half, after which the factory's failure is the run's
+_REST_STEP, _LONGEST_REST = 0.05, 5.0  # seconds that a place stays empty, for each slice in a row that has failed
+_MOST_REMEMBERED = 100_000  # sessions whose last slice here failed
 _logger = logging.getLogger("perdure")
 
 
@@ -33,7 +35,8 @@ class Slices:
         self._seconds = seconds
         self._under_way: dict[WorkerWaiter, SessionOwner] = {}
         self._failures: Counter[str] = Counter()  # in a row, by session
-        self._is_stopping = False
+        self._failures_in_a_row = 0  # of any sessions
+        self._stopping = asyncio.Event()
 
     def start(
         self, session: SessionInfo | str, observe: Callable[[SessionOwner], object] | None = None
@@ -57,6 +60,7 @@ class Slices:
             await self._try_later(session_id, error)
             return None
         del self._failures[session_id]
+        self._failures_in_a_row = 0
         return due
 
     async def _work(self, owner: SessionOwner) -> Due | None:
@@ -64,7 +68,7 @@ class Slices:
         if self._failures[owner.id] >= _DEPS_ATTEMPTS:
             callers = {name: replace(caller, waits_for_deps=False) for name, caller in callers.items()}
         owner.callers.add(waiter := WorkerWaiter(callers))
-        waiter.is_slice_over, self._under_way[waiter] = self._is_stopping, owner
+        waiter.is_slice_over, self._under_way[waiter] = self._stopping.is_set(), owner
         timer = asyncio.get_running_loop().call_later(self._seconds, owner.end_slice, waiter)
         try:
             owner.work_for(waiter)
@@ -80,14 +84,20 @@ class Slices:
             return
         delay = min(_FIRST_DELAY_MS << min(self._failures[session_id], 10), _LONGEST_DELAY_MS)
         self._failures[session_id] += 1
+        self._failures_in_a_row += 1
+        if len(self._failures) > _MOST_REMEMBERED:  # another worker may have finished them
+            del self._failures[next(iter(self._failures))]
         bug = error.__cause__ if isinstance(error, DepsError) else None if isinstance(error, AgentError) else error
         _logger.error("Session %r is tried again in %g s: %s", session_id, delay / 1000, describe(error), exc_info=bug)
         with suppress(AgentError):
             await services.store.postpone(session_id, services.clock.now_ms() + delay)
+        with suppress(TimeoutError):  # a fault that every session shares must not be tried on the whole queue at once
+            async with asyncio.timeout(min(self._failures_in_a_row * _REST_STEP, _LONGEST_REST)):
+                await self._stopping.wait()
 
     def stop(self) -> None:
         """Start no further step."""
-        self._is_stopping = True
+        self._stopping.set()
         for waiter, owner in self._under_way.items():
             owner.end_slice(waiter)
 
@@ -107,22 +117,19 @@ class Slices:
 class InProcess(Dispatcher):
     """Runs each claimed session in this process."""
 
-    def __init__(self, slices: Slices, max_runs: int) -> None:
-        self._slices, self._max_runs = slices, max_runs
-        self._has_room: Callable[[], None] = lambda: None
+    limits_each_program = False
 
-    @property
-    def room(self) -> int:
-        return max(0, self._max_runs - len(self._slices.tasks))
+    def __init__(self, slices: Slices) -> None:
+        self._slices = slices
 
     async def connect(self) -> None:
         """The store is all that it needs."""
 
-    async def serve(self, has_room: Callable[[], None]) -> None:
-        self._has_room = has_room
+    async def serve(self) -> None:
+        await asyncio.Event().wait()
 
-    async def dispatch(self, info: SessionInfo, due: Due) -> None:
-        self._slices.start(info).add_done_callback(lambda _: self._has_room() if self.room == 1 else None)
+    def dispatch(self, info: SessionInfo, due: Due) -> "asyncio.Task[Due | None]":
+        return self._slices.start(info)
 
     async def close(self) -> None:
         """It holds nothing."""

@@ -6,7 +6,7 @@ import asyncio
 import os
 import signal
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from types import FrameType
 from typing import Any
@@ -18,7 +18,8 @@ from starlette.types import Receive, Scope, Send
 
 from perdure.engine.core.scope import Runnable
 from perdure.runtime import Runtime
-from perdure.server import operations, page_routes, pages, rest, schemas, waits
+from perdure.scheduling.schedule import Schedule
+from perdure.server import operations, page_routes, pages, rest, schedules, schemas, waits
 from perdure.server.callers import Authenticate, by_token
 from perdure.server.fronts import agui, ai_sdk, chat
 from perdure.server.guard import Guard
@@ -40,6 +41,7 @@ class AgentServer:
         runtime: Holds the sessions. The server closes it when it stops. By default they are kept in memory.
         token: The bearer token. By default, PERDURE_TOKEN.
         authenticate: In place of a token, a function from a request to a `Caller`, a name, or None to refuse it.
+        schedules: It starts their runs, as a worker does, and lists them at `/v1/schedules`.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class AgentServer:
         token: str | None = None,
         authenticate: Authenticate | None = None,
         limits: ServerLimits | None = None,
+        schedules: Sequence[Schedule] = (),
     ) -> None:
         if authenticate is None:
             if not (token := os.environ.get("PERDURE_TOKEN", "").strip() if token is None else token):
@@ -61,7 +64,7 @@ class AgentServer:
         for kind, value in ((Runtime, runtime), (ServerLimits, limits)):
             if not (value is None or isinstance(value, kind)):
                 raise ConfigError(f"Expected {kind.__name__}(…), not {type(value).__name__}")
-        self._service = Service(agents, runtime or Runtime(), limits or ServerLimits())
+        self._service = Service(agents, runtime or Runtime(), limits or ServerLimits(), schedules)
         self._app = self._build(authenticate)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -95,7 +98,7 @@ class AgentServer:
         app.state.service = self._service
         app.add_middleware(Guard, self._service, authenticate)
         app.include_router(pages.router)
-        for routes in (rest, waits, operations, page_routes, chat, agui, ai_sdk):
+        for routes in (rest, waits, operations, schedules, page_routes, chat, agui, ai_sdk):
             app.include_router(routes.router, prefix="/v1")
         describe = app.openapi
 

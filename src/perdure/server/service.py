@@ -9,6 +9,7 @@ from typing import Any
 
 from perdure.engine.core.scope import Runnable
 from perdure.runtime import Runtime
+from perdure.scheduling.schedule import Schedule
 from perdure.server.digests import Digests
 from perdure.server.errors import Refusal, refusal_for, stopping
 from perdure.server.limits import ServerLimits, Streams
@@ -20,14 +21,20 @@ _LAST_WORDS = 1  # seconds that a stream has, once the runtime is closed, to del
 
 
 class Service:
-    def __init__(self, agents: Sequence[Runnable[Any, Any]], runtime: Runtime, limits: ServerLimits) -> None:
+    def __init__(
+        self,
+        agents: Sequence[Runnable[Any, Any]],
+        runtime: Runtime,
+        limits: ServerLimits,
+        schedules: Sequence[Schedule],
+    ) -> None:
         for agent in agents:
             if not isinstance(agent, Runnable):
                 raise ConfigError(f"A server takes Agent objects and workflows, not {type(agent).__name__}")
         self.agents = {agent.name: agent for agent in agents}
         self.runtime, self.limits = runtime, limits
         self.store = runtime.internal.store
-        self.work = Work(agents, runtime, limits)
+        self.work = Work(agents, runtime, limits, schedules)
         self.digests = Digests(self.store)
         self.writers: set[asyncio.Task[None]] = set()  # of the open streams
         self.missed: OrderedDict[str, bool] = OrderedDict()  # by session: did its last front end leave too early?

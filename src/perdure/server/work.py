@@ -21,6 +21,7 @@ from perdure.journal.transcript import parse_arguments
 from perdure.ports.store import SessionInfo
 from perdure.run import Run, resume
 from perdure.runtime import Runtime
+from perdure.scheduling.schedule import Schedule, checked_schedules
 from perdure.scheduling.worker import programs_by_name
 from perdure.server.errors import Refusal, over_limit
 from perdure.server.limits import ServerLimits, requester, require_place
@@ -37,8 +38,15 @@ _logger = logging.getLogger("perdure.server")
 
 
 class Work:
-    def __init__(self, agents: Sequence[Runnable[Any, Any]], runtime: Runtime, limits: ServerLimits) -> None:
-        self._programs = programs_by_name(agents, "a server")
+    def __init__(
+        self,
+        agents: Sequence[Runnable[Any, Any]],
+        runtime: Runtime,
+        limits: ServerLimits,
+        schedules: Sequence[Schedule],
+    ) -> None:
+        self.schedules = checked_schedules(schedules)
+        self._programs = programs_by_name([*agents, *(one.agent for one in self.schedules)], "a server")
         self._agents = {name: agent for agent in agents for name in (agent.name, *agent.internal.aliases)}
         self._runtime, self._store, self._limits = runtime, runtime.internal.store, limits
         self._attended: dict[str, tuple[AnySession, set[str]]] = {}  # each with the ids of its runs
@@ -49,13 +57,16 @@ class Work:
         self._worker: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        """A server is a worker too, unless Temporal has workers for it."""
-        if self._agents and self._worker is None and not self._runtime.internal.here().workers.run_everything:
+        """A server is a worker too. Where Temporal has workers for it, it only keeps its schedules."""
+        if self._programs and self._worker is None:
             # With a context of its own, so that resumed runs see nothing of the request that happened to come first.
             self._worker = asyncio.create_task(self._work(), context=contextvars.Context())
 
     async def _work(self) -> None:
-        worker = self._runtime.worker(*self._agents.values(), max_runs=self._limits.max_runs)
+        if (host := self._runtime.internal.here()).workers.run_everything:
+            await asyncio.gather(*(one.internal.keep(host.services) for one in self.schedules))
+            return None
+        worker = self._runtime.worker(*self._agents.values(), schedules=self.schedules, max_runs=self._limits.max_runs)
         while True:
             try:
                 return await worker.run()
