@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from perdure import Agent
 from perdure.server import ServerLimits
 from perdure.server.body import ValueCounter
+from tests.server.clients import claim
 from tests.server.conftest import cause, eventually
 from tests.support.chat_server import Reply
 
@@ -52,6 +53,26 @@ def test_a_body_of_too_many_values_is_refused_on_every_route(serve, start):
     for body in (wide, b"[" * 2000, b'""' * 4000):
         assert cause(client.post(f"{session}/runs", content=body, headers=JSON)) == (413, "max_body_values")
     assert client.say(session, json.dumps([{"a": "\\"}] * 5000))["output"] == "Read."
+
+
+def test_what_is_under_that_limit_cannot_multiply_the_work(serve, start):
+    client = start(Agent(serve().model()), claim, limits=ServerLimits(max_body_values=20_000))
+    session, hi = client.create(agent="agent"), {"id": "m", "role": "user", "content": "Hi"}
+    thread, hidden = {"threadId": "t", "runId": "r"}, json.dumps({"order": [0] * 20_001})
+    calls = [{"id": "c", "type": "function", "function": {"name": "f", "arguments": json.dumps(hidden)}}]
+    history = [hi, {"id": "a", "role": "assistant", "toolCalls": calls, "tool_calls": calls}, hi]
+    for path, body, words in [
+        (f"{session}/runs", {"input": ["a"] * 10_001}, "10,000 parts"),
+        (f"{session}/runs", {str(number): 0 for number in range(1000)} | {"input": "Hi"}, "Extra inputs"),
+        (f"{client.create(agent='claim')}/runs", {"input": hidden}, "max_body_values"),
+        ("/v1/ag-ui/claim", thread | {"messages": [hi | {"content": hidden}]}, "max_body_values"),
+        ("/v1/ag-ui/agent", thread | {"messages": [hi | {"content": [0] * 10_001}]}, "10,000 parts"),
+        ("/v1/ag-ui/agent", thread | {"messages": [hi | {"id": str(n)} for n in range(101)]}, "100 new messages"),
+        ("/v1/ag-ui/agent", thread | {"messages": history}, "max_body_values"),
+        ("/v1/chat/completions", {"model": "agent", "messages": history}, "max_body_values"),
+    ]:
+        assert (refused := client.post(path, json=body)).is_client_error and words in refused.text
+    assert len(client.ok("GET", "/v1/sessions")["sessions"]) == 2
 
 
 def test_values_are_counted_however_a_body_is_cut():

@@ -1,6 +1,7 @@
 """The bodies of the REST routes, from which the OpenAPI description is made."""
 
 from datetime import datetime
+from itertools import islice
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
@@ -13,12 +14,15 @@ from pydantic import (
     ValidationError,
     ValidatorFunctionWrapHandler,
     field_validator,
+    model_validator,
 )
 from pydantic_core import PydanticCustomError
 
 from perdure.journal.entries import SessionStatus, WaitKind
 from perdure.types.input import AgentInput
 
+MAX_PARTS = 10_000  # of one message
+_MOST_FIELDS = 100
 InPath = Annotated[str, Path(description="Percent-encoded, slashes included."), AfterValidator(lambda v: unquote(v))]
 IdempotencyKey = Annotated[
     str | None,
@@ -29,6 +33,14 @@ RunStatus = Literal["queued", "running", "paused", "waiting", "finished", "inter
 
 class _Request(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)  # a misspelt field must not be taken for a missing one
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_few_complaints(cls, body: object) -> object:
+        """Each unknown field makes an error of its own, and only the first few are shown."""
+        if isinstance(body, dict) and len(body) > _MOST_FIELDS:
+            return dict(islice(body.items(), _MOST_FIELDS))
+        return body
 
 
 class NewSession(_Request):
@@ -44,6 +56,8 @@ class Prompt(_Request):
     @field_validator("input", mode="wrap")
     @classmethod
     def _with_one_complaint(cls, value: object, validate: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(value, list) and len(value) > MAX_PARTS:
+            raise PydanticCustomError("input", f"may have {MAX_PARTS:,} parts; join the texts")
         try:
             return validate(value)
         except ValidationError:  # which would list how it fails to be each of them

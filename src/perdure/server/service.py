@@ -16,7 +16,7 @@ from perdure.server.limits import ServerLimits, Streams
 from perdure.server.work import Work
 from perdure.types.errors import ConfigError, NotFoundError, SessionError, StoreError
 
-_THREADS_REMEMBERED = 10_000
+_STREAMS_REMEMBERED = 10_000
 _LAST_WORDS = 1  # seconds that a stream has, once the runtime is closed, to deliver what it holds
 
 
@@ -37,7 +37,9 @@ class Service:
         self.work = Work(agents, runtime, limits, schedules)
         self.digests = Digests(self.store)
         self.writers: set[asyncio.Task[None]] = set()  # of the open streams
-        self.missed: OrderedDict[str, bool] = OrderedDict()  # by session: did its last front end leave too early?
+        self.missed: OrderedDict[tuple[str, str], bool] = (
+            OrderedDict()
+        )  # by session and run: did its last stream break?
         self._streams = Streams(limits.max_streams)
         self._drain: asyncio.Task[None] | None = None
 
@@ -56,10 +58,10 @@ class Service:
         """Counts this request among `max_streams` until it ends."""
         self._streams.take()
 
-    def note_stream(self, session_id: str, *, has_missed: bool) -> None:
-        self.missed[session_id] = has_missed
-        self.missed.move_to_end(session_id)
-        if len(self.missed) > _THREADS_REMEMBERED:
+    def note_stream(self, key: tuple[str, str], *, has_missed: bool) -> None:
+        self.missed[key] = has_missed
+        self.missed.move_to_end(key)
+        if len(self.missed) > _STREAMS_REMEMBERED:
             self.missed.popitem(last=False)
 
     def explain(self, error: Exception) -> Refusal:

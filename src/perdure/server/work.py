@@ -23,6 +23,7 @@ from perdure.run import Run, resume
 from perdure.runtime import Runtime
 from perdure.scheduling.schedule import Schedule, checked_schedules
 from perdure.scheduling.worker import programs_by_name
+from perdure.server.body import require_few_values
 from perdure.server.errors import Refusal, over_limit
 from perdure.server.limits import ServerLimits, requester, require_place
 from perdure.session import Session
@@ -112,11 +113,21 @@ class Work:
     def lock(self, name: str) -> asyncio.Lock:
         return self._queues.setdefault(name, asyncio.Lock())
 
+    def check(self, program: Program, prompt: AgentInput) -> None:
+        """Refuse what `send` would, before there is a session."""
+        self._require_few_values(program, prompt)
+        program.prompt(prompt)
+
+    def _require_few_values(self, program: Program, prompt: AgentInput) -> None:
+        if program.kind == "workflow" and prompt.kind == "Text":
+            require_few_values([prompt.value], self._limits)
+
     async def send(
         self, session: AnySession, prompt: AgentInput, key: str | None, client: Client | None = None
     ) -> Run[Any]:
         if session.agent is None:
             raise _not_served(session, session.info.agent)
+        self._require_few_values(session.internal.bound.program, prompt)
         if client is not None:
             handle = session.internal
             session = Session(Handle(handle.hosts, handle.owner, replace(handle.bound, client=client)), session.agent)

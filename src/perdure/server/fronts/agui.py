@@ -7,7 +7,7 @@ from typing import Any
 
 from ag_ui import core as ui
 from fastapi import APIRouter, Response
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 
 from perdure.engine.core.inbox import EXPIRED
 from perdure.journal import entries as e
@@ -28,7 +28,8 @@ from perdure.server.fronts.request import (
     UserMessage,
     client_tools,
 )
-from perdure.server.schemas import InPath
+from perdure.server.fronts.thread import Thread
+from perdure.server.schemas import MAX_PARTS, InPath
 from perdure.types.errors import ConfigError, NotFoundError, SessionError
 from perdure.types.messages import Message, Part, TextPart, ToolCallPart
 from perdure.types.text import clean, require_name
@@ -43,6 +44,16 @@ class RunAgentInput(ui.RunAgentInput):
     tools: list[ui.Tool] | None = Field(default=None, fail_fast=True)
     context: list[ui.Context] | None = Field(default=None, fail_fast=True)
     resume: list[ui.ResumeEntry] | None = Field(default=None, fail_fast=True, max_length=1_000)
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _with_few_parts(cls, messages: object) -> object:
+        """The protocol's types would list every fault in a message's parts."""
+        for message in messages if isinstance(messages, list) else ():
+            lists = message.values() if isinstance(message, dict) else ()
+            if any(isinstance(one, list) and len(one) > MAX_PARTS for one in lists):
+                raise ValueError(f"a message may have {MAX_PARTS:,} parts or calls")
+        return messages
 
 
 @router.post("/ag-ui/{agent}", response_class=Response, responses=sse.DOCUMENTED)
@@ -84,14 +95,13 @@ def _request(body: RunAgentInput) -> FrontRequest:
 
 async def _read_resume(access: Access, session_id: str, resume: list[ui.ResumeEntry], request: FrontRequest) -> None:
     """An interrupt may have been settled elsewhere. Then a cancellation or the same answer is no error."""
-    session, store = await access.open(session_id, "approves"), access.service.store
-    state = session.internal.owner.log.state
-    questions = {wait.wait_id for wait in state.waits.values() if wait.kind == "question"}
+    thread = await Thread.read(access.service.store, await access.info(session_id, "approves"))
     for entry in resume:
-        id, is_resolved = require_name(entry.interrupt_id, "interruptId", 4_000), entry.status == "resolved"
-        found = await store.find(session_id, e.decision_key(id)) or await store.find(session_id, e.wait_key(id))
-        first = found[1] if found else None
-        if id in questions or isinstance(first, e.WaitEnded):
+        id, is_resolved = entry.interrupt_id, entry.status == "resolved"
+        if (ask := thread.asked.get(id)) is None:
+            raise NotFoundError(f"There is no interrupt {id[:80]!r} in this thread")
+        first = thread.settled.get(id)
+        if isinstance(ask, e.WaitStarted):
             if not is_resolved:
                 request.declined.add(id)
             elif isinstance(first, e.WaitEnded) and first.outcome == "answered" and first.value != entry.payload:
@@ -105,19 +115,7 @@ async def _read_resume(access: Access, session_id: str, resume: list[ui.ResumeEn
             if is_resolved and not is_same and first.reason != EXPIRED:
                 verdict = f"{'approved' if first.approved else 'denied'}{first.by and f' by {first.by}'}"
                 raise SessionError(f"The call {id} was already {verdict}. Cancel this interrupt to see the outcome.")
-        elif not (any(call.id == id for call in state.pending) or await _was_asked(session, id)):
-            raise NotFoundError(f"There is no interrupt {id!r} in this thread")
         request.decisions.append(decision)
-
-
-async def _was_asked(session: Any, interrupt_id: str) -> bool:
-    """An interrupted run's questions and calls are over, though nobody has decided them."""
-    async with aclosing(session.events()) as events:
-        async for event in events:
-            match event.data:
-                case e.ApprovalRequested(call=e.PendingCall(id=id)) | e.WaitStarted(wait_id=id) if id == interrupt_id:
-                    return True
-    return False
 
 
 def _decision(call_id: str, payload: Any) -> e.ApprovalDecided:

@@ -26,7 +26,7 @@ from perdure.server.fronts.request import (
     UserMessage,
     client_tools,
 )
-from perdure.server.schemas import InPath
+from perdure.server.schemas import MAX_PARTS, InPath
 from perdure.types.errors import ConfigError
 from perdure.types.messages import Message, Part, TextPart, ToolCallPart
 from perdure.types.text import require_name
@@ -71,7 +71,7 @@ class UIPart(BaseModel):
 class UIMessage(BaseModel):
     id: str
     role: Literal["system", "user", "assistant"]
-    parts: list[UIPart] = Field(fail_fast=True, max_length=MAX_MESSAGES)
+    parts: list[UIPart] = Field(fail_fast=True, max_length=MAX_PARTS)
 
     @property
     def text(self) -> str:

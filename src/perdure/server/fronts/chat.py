@@ -15,6 +15,7 @@ from perdure.journal.codec import to_json
 from perdure.models import from_openai
 from perdure.server import sse
 from perdure.server.access import Access, Checked
+from perdure.server.body import require_few_values
 from perdure.server.errors import Refusal
 from perdure.server.fronts.chat_request import ChatRequest, check_response_format, client_of, split_conversation
 from perdure.server.fronts.following import Follower
@@ -69,7 +70,8 @@ async def complete_chat(access: Checked, body: ChatRequest, key: IdempotencyKey 
 async def _begin(access: Access, agent: Runnable[Any, Any], body: ChatRequest, key: str | None) -> tuple[Follower, int]:
     history, prompt = split_conversation(body.messages)
     client, work = client_of(body), access.service.work
-    agent.internal.prompt(prompt)  # refused now, before there is a session
+    work.check(agent.internal, prompt)
+    require_few_values((call.arguments for one in history for call in one.tool_calls), access.service.limits)
     with work.admitting(session_id := access.id_for(("chat", agent.name), key)):
         session = await access.create(agent, session_id, history=history)
         follower = await follower_of(access, session_id)

@@ -35,20 +35,23 @@ class Follower:
 
     @property
     def may_have_missed_the_end(self) -> bool:
-        """Whether the last stream of this thread is known to have broken."""
-        return self._service.missed.get(self.session.id, self.thread.was_cut_off)
+        """Whether the last stream of the latest run is known to have broken."""
+        return self._service.missed.get(self._stream_key(), self.thread.was_cut_off)
 
     @property
     def has_had_the_end(self) -> bool:
         """Whether this process has streamed all of the latest run."""
-        return self._service.missed.get(self.session.id) is False and not self.thread.state.active_run
+        return self._service.missed.get(self._stream_key()) is False and not self.thread.state.active_run
+
+    def _stream_key(self, run_id: str | None = None) -> tuple[str, str]:
+        return self.session.id, run_id or (self.thread.state.run.id if self.thread.state.run else "")
 
     async def updates(self) -> AsyncGenerator[Update, None]:
         """When each is given, `thread` has taken it in."""
         arrivals: asyncio.Queue[AgentEvent | int | Exception] = asyncio.Queue(_BUFFER)
         tasks = [asyncio.create_task(job(arrivals)) for job in (self._listen, self._see_through)]
         last: int | None = None
-        self._service.note_stream(self.session.id, has_missed=True)
+        self._service.note_stream(self._stream_key(self.run_id), has_missed=True)
         try:
             while last is None or self.thread.state.head < last:
                 arrival = await arrivals.get()
@@ -61,7 +64,7 @@ class Follower:
                     yield update
                 if type(arrival.data) is e.RunEnded and arrival.seq and arrival.data.run_id == self.run_id:
                     break
-            self._service.note_stream(self.session.id, has_missed=False)
+            self._service.note_stream(self._stream_key(), has_missed=False)
         finally:
             for task in tasks:
                 task.cancel()

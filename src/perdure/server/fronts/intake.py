@@ -8,8 +8,9 @@ from perdure.engine.sessions import decisions, requests
 from perdure.journal import entries as e
 from perdure.journal.transcript import from_client
 from perdure.server.access import Access
+from perdure.server.body import require_few_values
 from perdure.server.fronts.following import Follower
-from perdure.server.fronts.request import FrontRequest, OtherMessage, UserMessage
+from perdure.server.fronts.request import FrontRequest, UserMessage
 from perdure.server.fronts.rewind import rewind
 from perdure.server.fronts.thread import CONTEXT_KEY, STATE_KEY, Item, Thread
 from perdure.server.work import AnySession
@@ -40,9 +41,9 @@ async def take(access: Access, agent: Runnable[Any, Any], session_id: str, reque
 async def _create(access: Access, agent: Runnable[Any, Any], session_id: str, request: FrontRequest) -> None:
     if not (new := _unanswered(request)):
         raise ConfigError("A new thread's last message must be the user's")
-    for message in new:  # refused now, before there is a session
-        _check(message, agent)
+    _check(access, agent, new)  # now, before there is a session
     history = [(sent.id, one) for sent in request.messages[: -len(new)] for one in sent.to_messages()]
+    require_few_values((call.arguments for _, one in history for call in one.tool_calls), access.service.limits)
     opening = e.Edited(tuple(from_client(one) for _, one in history), message_ids=tuple(clean(id) for id, _ in history))
     with access.service.work.admitting(session_id):
         await access.create(agent, session_id, history=cast(Any, opening) if history else None)
@@ -53,12 +54,15 @@ def _unanswered(request: FrontRequest) -> list[UserMessage]:
     return cast(list[UserMessage], list(last))[::-1]
 
 
-def _check(message: UserMessage, agent: Runnable[Any, Any]) -> None:
-    if require_name(message.id, "A message's id", _LONGEST_ID).startswith(CONTEXT_KEY):
-        raise ConfigError(f"A message's id must not start with {CONTEXT_KEY}")
-    if not message.content:
-        raise ConfigError("A user's message must not be empty")
-    agent.internal.prompt(_prompt(message, agent))
+def _check(access: Access, agent: Runnable[Any, Any], new: list[UserMessage]) -> None:
+    if len(new) > (most := access.service.limits.max_queued):
+        raise ConfigError(f"A request may bring {most} new messages (max_queued), and this has {len(new)}")
+    for message in new:
+        if require_name(message.id, "A message's id", _LONGEST_ID).startswith(CONTEXT_KEY):
+            raise ConfigError(f"A message's id must not start with {CONTEXT_KEY}")
+        if not message.content:
+            raise ConfigError("A user's message must not be empty")
+        access.service.work.check(agent.internal, _prompt(message, agent))
 
 
 def _prompt(message: UserMessage, agent: Runnable[Any, Any]) -> AgentInput:
@@ -94,8 +98,7 @@ class _Intake:
             await self._access.info(self._session.id, "changes")
         if has_verdicts:
             await self._access.info(self._session.id, "approves")
-        for message in new:
-            _check(message, self._session.agent)
+        _check(self._access, self._session.agent, new)
 
         if taken_back is not None:
             with self._work.admitting(self._session.id):
@@ -115,15 +118,16 @@ class _Intake:
     def _new_messages(self) -> tuple[list[UserMessage], Item | None]:
         """The user's messages after the last that the journal has, and the message that they replace, if any."""
         known = {item.id: item for item in self._thread.items}
-        new: list[UserMessage] = []
-        for message in reversed(self._request.messages):
-            if message.id in known or message.id in self._thread.queued:
-                break
-            if isinstance(message, UserMessage) and all(message.id != later.id for later in new):
-                new.insert(0, message)
-            elif isinstance(message, OtherMessage) and new:  # what has had a reply is history, whatever its id
-                break
-        for at, message in enumerate(unanswered := _unanswered(self._request)):
+        unanswered, messages = _unanswered(self._request), self._request.messages
+        after = list(
+            takewhile(lambda one: one.id not in known and one.id not in self._thread.queued, reversed(messages))
+        )
+        # An earlier one may never have arrived. It is history if the thread has had it, or has nothing from before it.
+        earlier = after[len(unanswered) :] if len(after) < len(messages) else []
+        unsent = [one for one in earlier if isinstance(one, UserMessage) and not self._thread.has_had(one.id)]
+        latest = [one for one in after[: len(unanswered)] if isinstance(one, UserMessage)]
+        new = list({one.id: one for one in reversed(latest + unsent)}.values())
+        for at, message in enumerate(unanswered):
             if (item := known.get(message.id)) and item.is_users and self._is_edited(message, item.message):
                 return unanswered[at:], item
             if (queued := self._thread.queued.get(message.id)) and self._is_edited(message, queued.message):
@@ -169,8 +173,9 @@ class _Intake:
 
     def _can_retry(self, item: Item) -> bool:
         """A failed run goes on from its last good entry, so that its tools do not run again."""
-        ending = self._thread.ending
-        return ending is not None and ending.status == "failed" and ending.limit is None and self._is_latest(item)
+        ending, run = self._thread.ending, self._thread.state.run
+        has_failed = ending is not None and ending.status == "failed" and ending.limit is None
+        return has_failed and run is not None and run.can_retry and self._is_latest(item)
 
     async def _retry(self) -> Follower:
         await self._access.info(self._session.id, "changes")

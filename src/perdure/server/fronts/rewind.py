@@ -11,9 +11,8 @@ from perdure.types.messages import Message
 
 
 async def rewind(session: AnySession, thread: Thread, item: Item) -> None:
-    for queued in thread.queued.values():
-        if type(queued) is e.RunStarted:
-            await session.withdraw(queued.run_id)
+    if any(type(queued) is e.RunStarted for queued in thread.queued.values()):
+        raise SessionError("This thread cannot go back while a later message is queued. Wait for its reply.")
     await session.interrupt()
     owner = await session.internal.here()
     await owner.log.catch_up()

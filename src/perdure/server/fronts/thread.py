@@ -73,6 +73,7 @@ class Thread:
         self.calls: dict[str, Call] = {}
         self.queued: dict[str, e.RunStarted | e.Steered] = {}  # by message id, as at the time of reading
         self.queued_context: Message | None = None
+        self.asked: dict[str, Ask] = {}  # every approval and question so far, by its id
         self.settled: dict[str, e.ApprovalDecided | e.WaitEnded] = {}  # by the id of the call or the wait
         self.report = Report()  # of the latest run
         self.ending: e.RunEnded | None = None
@@ -105,7 +106,7 @@ class Thread:
     def asks(self) -> list[Ask]:
         """The approvals, questions and client's calls that it is waiting for, in the order of the calls."""
         waits = [wait for wait in self.state.waits.values() if wait.kind in ("question", "tool")]
-        asks = [*(one.request for one in self.state.undecided), *waits] if self.state.active_run else []
+        asks: list[Ask] = [*(one.request for one in self.state.undecided), *waits] if self.state.active_run else []
         order = {call_id: at for at, call_id in enumerate(self.state.calls)}
         return sorted(asks, key=lambda ask: order.get(call_of(ask) or "", 0))
 
@@ -119,6 +120,10 @@ class Thread:
 
     def find(self, message_id: str) -> int | None:
         return next((at for at in reversed(range(len(self.items))) if self.items[at].id == message_id), None)
+
+    def has_had(self, message_id: str) -> bool:
+        """Even if it has been taken back."""
+        return message_id in self._uses
 
     def key_for(self, message_id: str) -> str:
         """A key is used once, and a message that is edited or answered anew keeps its id."""
@@ -137,6 +142,8 @@ class Thread:
             self.report, self.ending, self.was_cut_off = Report(), None, False
         self.report.add(entry)
         match entry:
+            case e.RunStarted(is_woken=True):  # by a background call's outcome, so the last reply goes on
+                pass
             case e.RunStarted() | e.Steered() if not _key(entry).startswith(CONTEXT_KEY):
                 message_id = self._id_of(_key(entry)) or f"{self.session_id[:8]}-{self.state.head}"
                 self._uses[message_id] += 1
@@ -186,9 +193,13 @@ class Thread:
                     call.result = e.ToolFinished(call.part.id, call.part.name, result.content, outcome)
             if message.role != "tool":
                 message_id = given or f"{self.session_id[:8]}-{self.state.head}.{index}"
+                self._uses[message_id] += 1
                 self._append(message_id, message, index).is_imported = True
 
     def _update_call(self, entry: e.Entry) -> None:
+        match entry:
+            case e.ApprovalRequested(call=e.PendingCall(id=asked)) | e.WaitStarted(kind="question", wait_id=asked):
+                self.asked[asked] = entry
         match entry:
             case e.ApprovalRequested(via=None) if call := self.calls.get(entry.again_for or entry.call.id):
                 call.approval, call.settled = entry.call, entry.call.arguments
