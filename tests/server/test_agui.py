@@ -96,12 +96,13 @@ def test_a_run_with_a_tool_call_and_an_approval_and_then_its_history(serve, star
     assert reloaded.messages == ours.messages and len(model.requests) == 4
 
 
-def test_a_retry_takes_its_text_back_and_a_failed_run_goes_on_without_repeating_its_tools(serve, start, page):
+@pytest.mark.parametrize("kept", [1, 3])
+def test_a_retry_takes_its_text_back_and_a_failed_run_goes_on_without_repeating_its_tools(serve, start, page, kept):
     model = serve(call("add", a=1, b=1), Reply("Half of", cut=True), Failure(400, "Not today"), "All of it.")
     ours = page(start(Agent(model.model(), tools=[add])))
     failed = ours.say("Go")
     assert failed["type"] == "RUN_ERROR" and "Not today" in failed["message"] and ours.said == ["Go", None, "2"]
-    ours.do("agent.setMessages(agent.messages.slice(0, 1))")
+    ours.do("agent.setMessages(agent.messages.slice(0, kept))", kept=kept)
     assert ours.run()["result"] == "All of it." and ours.said == ["Go", None, "2", "All of it."]
 
 
@@ -158,6 +159,18 @@ def test_every_new_message_reaches_the_model_once(serve, start, page):
     assert ours.said == [*read(model), "Bye."]
     (reloaded := page(client)).run()
     assert reloaded.messages == ours.messages
+
+
+def test_a_message_behind_a_run_that_then_pauses_is_answered_after_it(serve, start, page):
+    hold = threading.Event()
+    model = serve(Reply("One moment.", [call("refund", order="A1")], hold=hold), "Done.", "Welcome.")
+    ours = page(client := start(Agent(model.model(), tools=[refund]))).add("Refund")
+    ours.drop_after("One")
+    ours.add("Thanks").do("globalThis.running = agent.runAgent()")
+    eventually(lambda: client.ok("GET", ours.session)["queued"])
+    hold.set()
+    assert ours.resume(ours.do("await running; return agent.events.at(-1)"), YES)["result"] == "Welcome."
+    assert sorted(ours.said) == sorted([*read(model), "Welcome."])
 
 
 def test_regenerating_and_editing_rewind_the_thread(serve, start, page):

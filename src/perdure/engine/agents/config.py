@@ -198,7 +198,9 @@ class TurnConfig:
             tool.name: tool for tool in in_view if tool.offered_when is None or tool.name not in state.withheld
         }
         if state.run and state.run.client:
-            taken = {*_RESERVED, *self.tools, *(tool.name for tool in (*cache.tools_of(agent), *in_view))}
+            own = (*cache.tools_of(agent), *in_view)
+            findable = (tool for one in own if isinstance(one, Finder) for tool in one.tools)
+            taken = {*_RESERVED, *(tool.name for tool in (*own, *findable))}
             self.tools |= {tool.name: tool for tool in client_tools(state.run, taken)}
         if (specs := tuple(tool.spec for tool in self.tools.values())) != cache.specs:
             cache.specs = specs

@@ -142,11 +142,12 @@ class Translator:
     def _messages(self, items: Sequence[Item]) -> list[ui.Message]:
         """With the client's own system messages, and those of its user's that are still on their way."""
         held, known = self._request.messages, {item.id for item in self._thread.items}
-        unread = list(takewhile(lambda one: one.id not in known, reversed(held)))
+        unread = {one.id for one in takewhile(lambda one: one.id not in known, reversed(held))}
+        unread |= self._thread.queued.keys() - known
         return [
             *(one for one in held if one.role in ("system", "developer")),
             *(message for item in items for message in self._messages_of(item)),
-            *(one for one in reversed(unread) if one.role == "user"),
+            *(one for one in held if one.role == "user" and one.id in unread),
         ]
 
     def _messages_of(self, item: Item) -> list[ui.Message]:

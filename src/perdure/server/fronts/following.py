@@ -15,6 +15,7 @@ from perdure.server.service import Service
 from perdure.server.work import AnySession
 from perdure.types.deltas import ModelRetry, ReasoningDelta, TextDelta
 from perdure.types.event import AgentEvent
+from perdure.types.messages import Message
 from perdure.types.output import RunError
 
 PATIENCE_MS = 5_000  # for which a request stays open through timers
@@ -82,6 +83,8 @@ class Follower:
             return
         if type(data) is e.ModelReplied:
             yield from self._rest_of(Item("", (0, 0), data.message))
+        elif type(data) is e.RunEnded and data.final_text:
+            yield from self._rest_of(Item("", (0, 0), Message.assistant(data.final_text)))
         elif isinstance(data, e.RunResumed | e.RunEnded):
             yield from self._take_back("the reply was cut off")
         if (item := self.thread.add(data)) is not None:

@@ -44,7 +44,9 @@ async def _create(access: Access, agent: Runnable[Any, Any], session_id: str, re
     _check(access, agent, new)  # now, before there is a session
     history = [(sent.id, one) for sent in request.messages[: -len(new)] for one in sent.to_messages()]
     require_few_values((call.arguments for _, one in history for call in one.tool_calls), access.service.limits)
-    opening = e.Edited(tuple(from_client(one) for _, one in history), message_ids=tuple(clean(id) for id, _ in history))
+    new_ids = {message.id for message in new}
+    ids = tuple("" if id in new_ids else clean(id) for id, _ in history)
+    opening = e.Edited(tuple(from_client(one) for _, one in history), message_ids=ids)
     with access.service.work.admitting(session_id):
         await access.create(agent, session_id, history=cast(Any, opening) if history else None)
 
@@ -90,9 +92,9 @@ class _Intake:
     async def run(self) -> Follower:
         new, taken_back = self._new_messages()
         results, has_verdicts = self._awaited_results(), self._has_verdicts()
+        if not (new or results) and self._wants_retry():
+            return await self._retry()
         if not (new or results or has_verdicts) and (last := self._reply_to_redo()):
-            if self._can_retry(last):
-                return await self._retry()
             new, taken_back = _unanswered(self._request)[-1:], last
         if new or results or self._declined():
             await self._access.info(self._session.id, "changes")
@@ -110,7 +112,7 @@ class _Intake:
         else:
             await self._answer(results)
             await self._send(new)
-        for message in _unanswered(self._request):
+        for message in reversed(self._request.messages):
             if type(queued := self._thread.queued.get(message.id)) is e.RunStarted:
                 self._follower.run_id = self._follower.run_id or queued.run_id
         return self._follower
@@ -161,21 +163,27 @@ class _Intake:
             return None
         if run is None or not self._is_latest(item := thread.items[at]):
             return thread.items[at]
-        is_missed = not self._can_retry(item) and self._follower.may_have_missed_the_end
+        is_missed = self._follower.may_have_missed_the_end
         if wish == "yes":
             has_acted = any(call.has_started for later in thread.items[at:] for call in later.calls)
             return None if is_missed and has_acted else item
-        is_repeat = run.client is not None and run.client.request_id == self._request.client.request_id
-        return None if run.is_active or is_repeat or is_missed else item
+        return None if run.is_active or self._is_repeat() or is_missed else item
+
+    def _is_repeat(self) -> bool:
+        run, request_id = self._thread.state.run, self._request.client.request_id
+        return bool(request_id and run and run.client and run.client.request_id == request_id)
 
     def _is_latest(self, item: Item) -> bool:
         return item is next(one for one in reversed(self._thread.items) if one.is_users)
 
-    def _can_retry(self, item: Item) -> bool:
+    def _wants_retry(self) -> bool:
         """A failed run goes on from its last good entry, so that its tools do not run again."""
         ending, run = self._thread.ending, self._thread.state.run
         has_failed = ending is not None and ending.status == "failed" and ending.limit is None
-        return has_failed and run is not None and run.can_retry and self._is_latest(item)
+        if not (has_failed and run and run.can_retry) or self._request.wants_new_reply == "no" or self._is_repeat():
+            return False
+        last = next((one.id for one in reversed(self._request.messages) if isinstance(one, UserMessage)), "")
+        return (at := self._thread.find(last)) is not None and self._is_latest(self._thread.items[at])
 
     async def _retry(self) -> Follower:
         await self._access.info(self._session.id, "changes")

@@ -1,5 +1,7 @@
 """Taking back a message and all after it, for an edit or another reply. The journal keeps them, and what tools did."""
 
+from collections.abc import Iterator
+
 from perdure.engine.core.log import entries_of
 from perdure.engine.sessions import requests
 from perdure.journal import entries as e
@@ -22,7 +24,16 @@ async def rewind(session: AnySession, thread: Thread, item: Item) -> None:
     head, refs = state.head, [slot.ref for slot in state.window.slots]
     if item.ref in refs:
         kept: list[Message | e.Ref] = [*refs[: refs.index(item.ref)]]
-    else:  # it has been compacted away, so the window is put back as it was then
-        then = fold([entry async for _, entry in entries_of(owner.log.store, session.id, 1, item.ref[0])])
-        kept = [slot.message for slot in then.window.slots if slot.ref < item.ref]
+    else:  # compaction or a guard has taken it out
+        entries = [entry async for _, entry in entries_of(owner.log.store, session.id, 1, head)]
+        kept = list(_window_before(item.ref, entries, state.unchecked))
     await requests.edit(owner, e.Edited(tuple(kept), replaces_through=head, rewinds_to=item.ref))
+
+
+def _window_before(ref: e.Ref, entries: list[e.Entry], unchecked: list[e.Ref]) -> Iterator[Message | e.Ref]:
+    """As it was then, but with what the guards have since made of its inputs."""
+    verdicts = {entry.input: entry for entry in entries if isinstance(entry, e.InputChecked | e.InputDenied)}
+    for slot in fold(entries[: ref[0]]).window.slots:
+        if slot.ref >= ref or isinstance(verdict := verdicts.get(slot.ref), e.InputDenied):
+            continue
+        yield slot.ref if slot.ref in unchecked else (verdict and verdict.message) or slot.message

@@ -174,12 +174,11 @@ class Thread:
         return item
 
     def _end(self, ending: e.RunEnded) -> Item | None:
-        """A workflow has no replies of its own, so its result is given as one."""
-        self.ending, item = ending, None
+        """An answer that no model wrote, such as a workflow's result, is given as a reply."""
+        self.ending = ending
+        text = self.report.output(None).to_text() if ending.answer and self.report.is_workflow else ending.final_text
+        item = self._reply(Message.assistant(text)) if text else None
         if ending.answer is not None and self.items:
-            item = (
-                self._reply(Message.assistant(self.report.output(None).to_text())) if self.report.is_workflow else None
-            )
             self.items[-1].answer = ending.answer
         return item
 
