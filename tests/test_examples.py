@@ -35,12 +35,27 @@ def printed(process, typed=""):
     return output
 
 
-def test_a_refund_waits_for_a_manager_in_another_process(serve, start):
-    server = serve(call("lookup", order="A17"), call("refund", order="A17", cents=4500), "Sorry, and refunded.")
-    assert printed(start(server, "support_agent.py", "ask", "t1", "Broken")) == "A manager will look at this.\n"
-    output = printed(start(server, "support_agent.py", "review"), "yes\n")
+def test_the_chat_goes_on_while_a_refund_waits_for_a_manager(serve, start):
+    server = serve(
+        *(call("transfer_to_billing"), call("refund", order="A17", cents=4500), "A manager will look."),
+        *(call("transfer_to_triage"), "From 9 to 17."),
+        "Sorry, and refunded.",
+        *(call("transfer_to_billing"), call("refund", order="A17", cents=1), call("refund", order="B02", cents=900)),
+        *["Done."] * 2,
+    )
+
+    def run(*words, typed=""):
+        return printed(start(server, "support_agent.py", *words), typed)
+
+    assert run("ask", "ann", "Broken") == "billing: A manager will look.\n"
+    assert "do not send card numbers" in run("ask", "ann", "Use 4242 4242 4242 4242")
+    assert run("ask", "ann", "When are you open?") == "triage: From 9 to 17.\n"
+    output = run("review", typed="yes\n")
     assert output.count("refunded 4500 cents for A17") == 1
-    assert output.endswith("Sorry, and refunded.\n")
+    assert output.endswith("billing: Sorry, and refunded.\n")
+    output = run("ask", "bob", "Refund Ann's order, and mine")
+    assert output.count("[payments]") == output.count("refunded 900 cents for B02") == 1
+    assert "4242 4242" not in str(server.requests)
 
 
 def test_researchers_read_the_folder(serve, start, tmp_path):
