@@ -22,11 +22,14 @@ _MOST_WORDS = 64  # of a query
 _SUMMARY_CHARACTERS = 200
 _USAGE = (
     "Search the many tools that are not shown here. Those that it finds can be called from your next turn on. "
-    "Search before you say that something cannot be done."
+    "It matches words and not meanings, so try others before you say that something cannot be done."
 )
 _WORD = re.compile(r"[^\W_]+")
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _TABLE = "CREATE VIRTUAL TABLE tools USING fts5(name, description, parameters, tokenize='porter unicode61')"
+_FILLERS = re.compile(
+    r"an?|and|are|at|be|by|can|do|does|for|from|how|i|in|is|it|me|my|of|on|or|our|that|the|this|to|what"
+)
 _RANKED = "SELECT rowid FROM tools WHERE tools MATCH ? ORDER BY bm25(tools, 4, 2, 1), rowid"
 
 
@@ -62,7 +65,7 @@ class _Search(Finder):
 
     @property
     def parameters(self) -> dict[str, Any]:
-        query = {"type": "string", "description": "A few words for the action and the thing, or a tool's name."}
+        query = {"type": "string", "description": "Keywords for the action and the thing, such as 'create issue'."}
         return {"type": "object", "properties": {"query": query}, "required": ["query"]}
 
     def validate(self, arguments: dict[str, Any]) -> Arguments:
@@ -83,10 +86,11 @@ class _Search(Finder):
 
 
 def ranked(tools: Sequence[Tool], query: str) -> list[Tool]:
-    """Those that the query names, and then all that share a word with it, the best first."""
+    """Those that the query names, then those with all its words in their name, and then the best of the rest."""
     import sqlite3
 
-    words = list(dict.fromkeys(_words(query).lower().split()))[:_MOST_WORDS]
+    given = list(dict.fromkeys(_words(query).lower().split()))[:_MOST_WORDS]
+    words = [f'"{word}"' for word in [word for word in given if not _FILLERS.fullmatch(word)] or given]
     if not words:
         return []
     rows = [
@@ -96,9 +100,10 @@ def ranked(tools: Sequence[Tool], query: str) -> list[Tool]:
     with closing(sqlite3.connect(":memory:")) as db:
         db.execute(_TABLE)
         db.executemany("INSERT INTO tools VALUES (?, ?, ?)", rows)
-        matches = [tools[row - 1] for (row,) in db.execute(_RANKED, (" OR ".join(f'"{word}"' for word in words),))]
+        searches = f"name: ({' AND '.join(words)})", " OR ".join(words)
+        matches = dict.fromkeys(row - 1 for search in searches for (row,) in db.execute(_RANKED, (search,)))
     named = {name for name in re.findall(r"[\w-]+", query) if name == query.strip() or " " in _words(name).strip()}
-    return sorted(matches, key=lambda tool: tool.name not in named)
+    return sorted((tools[at] for at in matches), key=lambda tool: tool.name not in named)
 
 
 def _words(text: str) -> str:
