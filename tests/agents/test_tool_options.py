@@ -4,9 +4,23 @@ from datetime import date
 import pytest
 from pydantic import BaseModel
 
-from perdure import Agent, AgentContext, ConfigError, Flow, Runtime, ToolError, tool, workflow
+from perdure import (
+    Agent,
+    AgentContext,
+    ConfigError,
+    Flow,
+    Hooks,
+    Runtime,
+    ToolError,
+    background,
+    handoff,
+    tool,
+    workflow,
+)
 from perdure.testing import ReplayError, ScriptedModel, call, replay
+from perdure.toolsets import ToolSearch
 from tests.agents.common import offered, stored
+from tests.api.common import until
 
 
 def is_manager(ctx):
@@ -157,3 +171,21 @@ async def test_as_tool_takes_dataclasses_and_a_task_predicate_and_refuses_the_re
         inner.as_tool(input=int)
     with pytest.raises(ConfigError, match="may take only: ctx, size"):
         inner.as_tool(input=Job, approval=lambda cents: True)
+
+
+async def test_a_background_tool_keeps_its_condition_and_may_be_found_behind_a_handoff(runtime):
+    pay = background(tool(lambda: "paid", name="pay", approval=True, when=is_manager))
+    model = ScriptedModel(call("search_tools", query="pay"), call("pay"), "Started.", "Paid.", "No.")
+    billing = Agent(model, name="billing", tools=[ToolSearch([pay])], hooks=Hooks(on_input=lambda ctx, text: text * 2))
+    triage = Agent(ScriptedModel(call("transfer_to_billing")), tools=[handoff(billing)])
+    session = await runtime.session(triage, "s", deps="manager")
+    await session.run("go")
+    await session.approve(session.pending[0].id)
+    await until(lambda: model.remaining == 1 and session.status == "finished")
+    assert model.requests[-1].messages[-1].text.count("paid") == 1
+    await replay(triage, session, deps="manager")
+    await (await runtime.session(triage, "s", deps="clerk")).run("again")
+    assert offered(model.requests[-1]) == ["search_tools"]
+    for one in (submit, handoff(billing)):
+        with pytest.raises(ConfigError, match="cannot go to the background"):
+            background(one)

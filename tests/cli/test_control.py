@@ -159,3 +159,26 @@ def test_the_secrets_of_a_base_url_are_neither_stored_nor_printed(perdure):
     assert server.url.encode() in stored
     assert b"hunter" not in stored and "hunter" not in paused.stderr
     assert "--base-url URL" in paused.stderr
+
+
+DESK = """
+from perdure import Agent, Deny, Hooks, handoff, tool
+
+def screen(ctx, text):
+    return Deny("no secrets") if "SECRET" in text else None
+
+bye = tool(lambda: "Goodbye.", name="bye", ends_run=True)
+billing = Agent("openai-chat:own", name="billing", tools=[bye], hooks=Hooks(on_input=screen))
+agent = Agent("openai-chat:own", name="triage", tools=[handoff(billing)])
+"""
+
+
+def test_a_handoff_a_denied_input_and_a_tools_answer_are_shown(perdure):
+    (perdure.folder / "desk.py").write_text(DESK)
+    perdure.model(call("transfer_to_billing"), call("bye"))
+    done = perdure("run", "Go", "-s", "s", "-a", "desk:agent")
+    assert done.stdout == "Goodbye.\n" and "triage handed the conversation to billing." in done.stderr
+    denial = "The guard screen denied the input: no secrets"
+    assert denial in perdure("run", "SECRET", "-s", "s", status=1).stderr
+    shown = perdure("show", "s").stdout
+    assert shown.count("handed the conversation") == shown.count(denial) == 1

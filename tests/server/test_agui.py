@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from perdure import Agent, AgentContext, Hooks, Rewrite
+from perdure import Agent, AgentContext, Hooks, Rewrite, tool
 from tests.server.clients import LOCATE, ClientError, claim, js, read, remind  # noqa: F401
 from tests.server.conftest import TOKEN, add, cause, events_in, eventually, refund
 from tests.server.test_openai import PNG
@@ -302,3 +302,17 @@ def test_a_paused_thread_takes_only_clear_answers(serve, start):
     assert cause(post(resume=[answer | {"interruptId": "made-up", "payload": YES}])) == (404, "not_found")
     events = list(events_in(post(resume=[answer | {"status": "cancelled"}])))
     assert "denied" in events[1]["content"] and events[-1]["result"] == "Left alone."
+
+
+def test_a_rewind_brings_back_nothing_that_a_guard_has_removed_and_a_tools_answer_stays(serve, start, page):
+    model, bye = serve("Noted.", call("bye")), tool(lambda: "Goodbye.", name="bye", ends_run=True)
+    hooks = Hooks(on_input=lambda ctx, text: text.replace("SECRET", "***"))
+    old = [{"id": "u", "role": "user", "content": "SECRET"}, {"id": "a", "role": "assistant", "content": "Hello."}]
+    ours = page(client := start(Agent(model.model(), tools=[bye], hooks=hooks)), old)
+    ours.say("More SECRET")
+    ours.do("agent.setMessages(agent.messages.slice(0, 3)); agent.messages.at(-1).content = 'Bye'")
+    ours.run(runId="edit")
+    assert read(model) == ["***", "Hello.", "Bye"]
+    assert (ours.messages[-1]["role"], ours.said[-1]) == ("assistant", "Goodbye.")
+    (reloaded := page(client)).run()
+    assert reloaded.messages == ours.messages

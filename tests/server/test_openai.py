@@ -4,7 +4,7 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from perdure import Agent, Allow, Deny, Hooks, Limits
+from perdure import Agent, Allow, Deny, Hooks, Limits, tool
 from tests.server.clients import LOCATE, read, remind
 from tests.server.conftest import TOKEN, add, cause, eventually, refund
 from tests.support.chat_server import Failure, Reply, call
@@ -196,3 +196,14 @@ def test_a_run_that_waits_for_a_timer_ends_the_reply(serve, start, stream):
     with sdk(start(agent)) as api, pytest.raises(openai.APIError) as raised:
         complete(api, stream, messages=HI)
     assert raised.value.code == "run_waiting"
+
+
+def test_a_guard_checks_the_history_that_a_client_sends_and_a_tools_answer_is_streamed(serve, start):
+    model, bye = serve(call("bye")), tool(lambda: "Goodbye.", name="bye", ends_run=True)
+    hooks = Hooks(on_input=lambda ctx, text: Deny("no") if "SECRET" in text else None)
+    with sdk(start(Agent(model.model(), tools=[bye], hooks=hooks))) as api:
+        denied = [{"role": "user", "content": "SECRET"}]
+        with pytest.raises(openai.APIStatusError, match="denied the input"):
+            api.chat.completions.create(model="agent", messages=denied)
+        assert text_of(api.chat.completions.create(model="agent", messages=denied + HI, stream=True)) == "Goodbye."
+    assert "SECRET" not in str(model.requests)

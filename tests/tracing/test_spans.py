@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
-from perdure import Agent, AgentContext, AgentInput, ContextConfig, Limits, RunError, Runtime, tool
+from perdure import Agent, AgentContext, AgentInput, ContextConfig, Hooks, Limits, RunError, Runtime, handoff, tool
 from perdure.models import Fallback
 from tests.support.chat_server import Failure, Reply, call
 
@@ -281,3 +281,15 @@ def test_nothing_is_imported_when_off_and_a_missing_extra_is_one_line(serve):
         "ContextConfig(enable_tracing=True) needs the 'otel' extra: pip install 'perdure[otel]'",
     ]
     assert (ran.stderr, len(server.requests)) == ("", 1)
+
+
+async def test_a_handoff_has_a_span_and_guards_and_conditions_leave_events(serve, spans):
+    model, hooks = serve(call("transfer_to_billing"), "SECRET").model(), Hooks(on_output=lambda ctx, text: "Hidden.")
+    billing = Agent(model, name="billing", hooks=hooks, tools=[tool(lookup, when=lambda ctx: False)])
+    await Agent(model, name="triage", tools=[handoff(billing)], context_config=ON).run("go")
+    chat = "chat test-model"
+    below = [chat, "execute_tool transfer_to_billing", {"invoke_agent billing": [chat]}]
+    assert spans.tree() == [{"invoke_agent triage": below}]
+    changed, guard = spans.one("invoke_agent billing").events
+    assert (changed.attributes["perdure.withheld"], guard.attributes["perdure.verdict"]) == (("lookup",), "replaced")
+    assert "SECRET" not in spans.text()
