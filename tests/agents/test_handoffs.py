@@ -4,6 +4,8 @@ import pytest
 from pydantic import BaseModel
 
 from perdure import Agent, ConfigError, ContextConfig, Deny, Hooks, Limits, Message, RunError, Runtime, handoff, tool
+from perdure.journal import snapshot
+from perdure.journal.apply import fold
 from perdure.testing import ReplayError, ScriptedModel, call, replay
 from perdure.toolsets import ToolSearch
 from tests.agents.common import offered, stored
@@ -236,3 +238,16 @@ async def test_replay_follows_a_handoff_and_sees_a_change_behind_it(runtime):
         await replay(fresh.triage, session, deps="bob")
     with pytest.raises(ReplayError, match="transfer_to_billing"):
         await replay(fresh.triage.replace(tools=[]), session, deps="ann")
+
+
+async def test_a_snapshot_keeps_what_handoffs_and_guards_have_left(runtime):
+    hooks = Hooks(on_input=lambda ctx, text: Deny("no") if text == "bad" else text.upper())
+    desk = Desk([TO_BILLING], ["Done."], history=lambda ctx, messages: [messages[0], Message.user("Summary.")])
+    await (await runtime.session(desk.triage.replace(hooks=hooks), "s")).run("go")
+    session = await runtime.session(Agent(ScriptedModel(), hooks=hooks), "s")
+    await asyncio.gather(session.run("bad"), return_exceptions=True)
+    entries = {event.seq: event.data async for event in session.events()}
+    state = fold(entries.values())
+    restored = snapshot.restore(snapshot.read(snapshot.take(state)), entries)
+    assert [one.text for one in restored.window.messages] == ["GO", "Summary.", "Done."]
+    assert (restored.holders, restored.run) == ({"triage": "billing"}, state.run)

@@ -80,6 +80,7 @@ class AgentProgram(AnyAgent):
         return AgentInput.of(input).to_message()
 
     async def advance(self, scope: RunScope) -> Ending | None:
+        """Each agent works in turn, until one of them does something other than hand off."""
         if scope.run.is_background:
             await (stretch := AgentStretch(scope, self.definition)).list_tools()
             return await BackgroundRun(scope, stretch.config.find, stretch.fit).advance()
@@ -87,16 +88,13 @@ class AgentProgram(AnyAgent):
         outcome: HandedOff | Ending | None = None
         if not (run.turns or run.is_handed_off) and (holder := holder_for(self, scope.state, agents)) is not self:
             outcome = HandedOff(self.name, holder.name, limits=spanning_limits(scope, agents))
-        elif not run.is_handed_off:
-            outcome = await self.work(scope, agents)
-            if not isinstance(outcome, HandedOff):
-                return outcome
         while True:
             if outcome is not None:
                 scope.log.stage(outcome)
                 await scope.commit()
             agent = agents[run.agent]
-            await scope.go_on_as(agent, within(agent.limits, spanning_limits(scope, agents)))
+            if run.is_handed_off:
+                await scope.go_on_as(agent, within(agent.limits, spanning_limits(scope, agents)))
             with nullcontext() if agent is self else scope.tracer.of_handoff():
                 outcome = await agent.work(scope, agents)
             if not isinstance(outcome, HandedOff):
