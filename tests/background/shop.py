@@ -4,7 +4,8 @@ import asyncio
 import json
 import re
 
-from perdure import Agent, events
+from perdure import Agent, StoreError, events
+from perdure.stores import open_store
 from perdure.testing import ScriptedModel, call
 
 OUTCOME = re.compile(r'<background_result id="\w+" outcome="(\w+)">\n(.*)\n</background_result>', re.DOTALL)
@@ -51,3 +52,23 @@ async def settled(session, count=1):
 
 async def runs_in(session):
     return [event.data async for event in session.events() if isinstance(event.data, events.RunStarted)]
+
+
+class Dying:
+    """A store whose process stops at its nth write, which may or may not have happened."""
+
+    def __init__(self, url, nth, *, has_written, recovers):
+        self.store, self.left, self.has_written, self.recovers = open_store(url), nth, has_written, recovers
+
+    def __getattr__(self, name):
+        method = getattr(self.store, name)
+
+        async def write(*arguments):
+            self.left -= 1
+            is_lost = self.left == 0 or (self.left < 0 and not self.recovers)
+            result = await method(*arguments) if not is_lost or (self.left == 0 and self.has_written) else None
+            if is_lost:
+                raise StoreError("The disk has failed")
+            return result
+
+        return write if name in ("create", "post", "append") else method

@@ -19,10 +19,12 @@ from perdure import (
     UnknownOutcomeError,
     background,
     events,
+    handoff,
     tool,
     workflow,
 )
 from perdure.testing import ReplayError, ScriptedModel, call, replay
+from perdure.toolsets import ToolSearch
 from tests.background.shop import agent_with, obliging, outcomes, runs_in, settled, until
 
 REFUND = 'refund {"order": "A17"}'
@@ -317,6 +319,32 @@ async def test_in_a_sub_agent_it_is_an_ordinary_call(research, gate):
     gate.set()
     clerk = agent_with(background(research), name="clerk")
     assert (await agent_with(clerk.as_tool()).run('clerk {"task": "research"}')).value == "Found it."
+
+
+async def test_its_agent_makes_the_call_and_the_one_who_has_the_chat_hears_of_it(runtime, refund, done):
+    hooks = Hooks(after_tool=lambda *_: done.append("billing's hook"))
+    billing = agent_with(background(refund), handoff(lambda: sales), name="billing", hooks=hooks)
+    sales = agent_with(name="sales", hooks=Hooks(on_input=lambda ctx, text: Deny("Never")))
+    session = await runtime.session(agent_with(handoff(billing), name="triage"))
+    for prompt in ("transfer_to_billing", REFUND, "transfer_to_sales"):
+        await session.run(prompt)
+    done.clear()
+    await session.approve(session.pending[0].id)
+    assert await settled(session) == [("ok", "Refunded A17.")]
+    assert done[1:] == ["billing's hook"]
+    assert "Refunded A17." in sales.model.requests[-1].messages[-1].text
+
+
+async def test_one_that_a_search_finds_or_an_edit_gives_is_run(runtime, research, refund, gate):
+    gate.set()
+    session = await runtime.session(agent_with(ToolSearch([background(research)])), approve=lambda call: True)
+    await session.run('search_tools {"query": "research"}')
+    await session.run("research")
+    assert await settled(session) == [("ok", "Found it.")]
+    async with session.edit() as draft:
+        draft.runtime_state.set_tools([background(refund)])
+    await session.run(REFUND)
+    assert (await settled(session, 2))[1] == ("ok", "Refunded A17.")
 
 
 async def test_a_replay_gives_the_recorded_outcome(refund, done):

@@ -8,9 +8,8 @@ from contextlib import suppress
 
 import pytest
 
-from perdure import AgentError, Flow, Runtime, StoreError, background, tool, workflow
-from perdure.stores import open_store
-from tests.background.shop import agent_with, outcomes, runs_in, settled, until
+from perdure import AgentError, Flow, Runtime, background, tool, workflow
+from tests.background.shop import Dying, agent_with, outcomes, runs_in, settled, until
 from tests.support.needs import ROOT
 
 REFUND = 'refund {"order": "A17"}'
@@ -147,26 +146,6 @@ async def test_a_call_that_was_killed_is_not_made_again(store_url, done):
     async with Runtime(store_url) as runtime, runtime.worker(agent_with(background(pay))):
         assert [outcome for outcome, _ in await settled(await runtime.open("s"))] == ["unknown"]
     assert done == []
-
-
-class Dying:
-    """A store whose process stops at its nth write, which may or may not have happened."""
-
-    def __init__(self, url, nth, *, has_written, recovers):
-        self.store, self.left, self.has_written, self.recovers = open_store(url), nth, has_written, recovers
-
-    def __getattr__(self, name):
-        method = getattr(self.store, name)
-
-        async def write(*arguments):
-            self.left -= 1
-            is_lost = self.left == 0 or (self.left < 0 and not self.recovers)
-            result = await method(*arguments) if not is_lost or (self.left == 0 and self.has_written) else None
-            if is_lost:
-                raise StoreError("The disk has failed")
-            return result
-
-        return write if name in ("create", "post", "append") else method
 
 
 @pytest.mark.parametrize(("has_written", "recovers"), [(False, False), (True, False), (True, True)])

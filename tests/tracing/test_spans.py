@@ -14,8 +14,22 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
-from perdure import Agent, AgentContext, AgentInput, ContextConfig, Hooks, Limits, RunError, Runtime, handoff, tool
+from perdure import (
+    Agent,
+    AgentContext,
+    AgentInput,
+    ContextConfig,
+    Hooks,
+    Limits,
+    RunError,
+    Runtime,
+    background,
+    handoff,
+    tool,
+)
 from perdure.models import Fallback
+from perdure.toolsets import CodeMode
+from tests.background.shop import agent_with, settled
 from tests.support.chat_server import Failure, Reply, call
 
 ON = ContextConfig(enable_tracing=True)
@@ -293,3 +307,19 @@ async def test_a_handoff_has_a_span_and_guards_and_conditions_leave_events(serve
     changed, guard = spans.one("invoke_agent billing").events
     assert (changed.attributes["perdure.withheld"], guard.attributes["perdure.verdict"]) == (("lookup",), "replaced")
     assert "SECRET" not in spans.text()
+
+
+async def test_a_background_call_and_a_scripts_calls_are_in_the_trace_of_their_run(spans):
+    def pay() -> str:
+        return "Paid."
+
+    agent = agent_with(background(pay), CodeMode([tool(pay, name="pay_now")]), context_config=ON)
+    async with Runtime() as runtime:
+        session = await runtime.session(agent, "s")
+        await session.run("pay")
+        await settled(session)
+        await session.run('run_code {"code": "await pay_now()"}')
+    first, *_, last = sorted(spans.named("invoke_agent support"), key=lambda span: span.start_time)
+    assert spans.one("execute_tool pay").context.trace_id == first.context.trace_id
+    assert spans.one("execute_tool pay").attributes["gen_ai.conversation.id"] == "s"
+    assert spans.one("execute_tool pay_now").context.trace_id == last.context.trace_id

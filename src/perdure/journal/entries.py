@@ -364,6 +364,7 @@ class BackgroundStarted(_Entry, frozen=True, tag="background_started"):
     tool_version: str = ""
     held: PendingCall | None = None  # if it needs approval first
     has_deps: bool = False
+    first_agent: str = ""  # of its run. The outcome is sent to that one, and so follows handoffs as a prompt does.
 
 
 class BackgroundWaiting(_Entry, frozen=True, tag="background_waiting"):

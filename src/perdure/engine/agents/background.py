@@ -76,6 +76,7 @@ async def start_in_background(scope: RunScope, call: OpenCall, offered: Backgrou
             tool.version,
             held,
             scope.run.has_deps,
+            scope.run.first_agent,
         )
     )
     scope.wake()  # so that it does not wait for the calls beside it

@@ -65,7 +65,12 @@ class ChildSession:
         await self._put_signals_back()
         if is_out_of_budget(child.log.state):  # so is its parent, which keeps the call open for when it is resumed
             raise LimitError(child.log.state.error or "", BUDGET)
-        return None if report.status in ("paused", "waiting") else await self._result(report, child.log)
+        if report.status in ("paused", "waiting"):
+            return None
+        result = await self._result(report, child.log)
+        return (
+            replace(result, content=error) if program.explains_failure and (error := child.log.state.error) else result
+        )
 
     def _send(self, event: AgentEvent) -> None:
         wrapped = SubagentEvent(self._call.part.id, self._id, event)

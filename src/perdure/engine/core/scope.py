@@ -49,6 +49,7 @@ class Program(Protocol):
     limits: Limits = Limits()
     hooks: Hooks = Hooks()
     context_config: ContextConfig | None = None
+    explains_failure: bool = False  # as a tool, its error is all that the model need be told
     has_user_code: bool = True  # other than its tools
     parse_answer: Callable[[str], Any] | None = None  # from JSON to the typed value; None if the answer is text
 

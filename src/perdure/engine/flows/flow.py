@@ -27,7 +27,7 @@ class Flow(Generic[Deps]):
     """Takes the steps of one run of a workflow. A step that has been taken gives its stored result in a replay."""
 
     def __init__(self, replay: Replay) -> None:
-        self._replay = replay
+        self.internal = self._replay = replay
 
     @property
     def deps(self) -> Deps:

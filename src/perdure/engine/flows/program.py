@@ -102,6 +102,7 @@ class WorkflowProgram(Program):
                 ending = await stretch.run()
             finally:
                 stretch.replay.close()
+                await stretch.replay.resources.aclose()
             if ending is not None or scope.must_yield:
                 return ending
 

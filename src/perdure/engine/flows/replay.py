@@ -5,7 +5,8 @@ import copy
 import heapq
 import logging
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import AsyncExitStack
 from typing import Any
 
 from msgspec.structs import replace
@@ -61,6 +62,8 @@ class Replay:
         self._loop = WorkflowLoop(self._start_timer, self._has_work)
         self._unclaimed, self._count = Unclaimed(records), len(records)
         self._unfinished = {record.id: record for record in records if record.ending is None}
+        self.resources = AsyncExitStack()  # what `compute` has opened, until this replay is over
+        self._computations: deque[tuple[Callable[[], Awaitable[Any]], asyncio.Future[Any]]] = deque()
         self._asked: list[Step] = []
         self._unmatched: dict[Name, deque[Step]] = {}  # no record has their arguments, but some have their name
         self._cancelled: list[Step] = []
@@ -100,6 +103,18 @@ class Replay:
         self._asked.append(step)
         return future
 
+    def compute(self, work: Callable[[], Awaitable[Any]]) -> asyncio.Future[Any]:
+        """For I/O that is no step, since it has no effect and gives the same in every replay. Nothing overtakes it."""
+        self._computations.append((work, future := self._loop.create_future()))
+        return future
+
+    async def _run_computation(self) -> None:
+        work, future = self._computations.popleft()
+        try:
+            future.set_result(await work())
+        except Exception as error:
+            future.set_exception(error)
+
     def _start_timer(self, seconds: float) -> asyncio.Future[Any]:
         name, deadline = f"{ASYNCIO_TIMER}{seconds:.13g} s)", self.now_ms() + round(min(seconds, 1e10) * 1000)
         return self.take(Step(e.WaitStarted(new_id("wait"), "timer", name, self.scope.program.name, deadline)))
@@ -124,6 +139,9 @@ class Replay:
         while True:
             while not self._loop.run_ready():
                 await asyncio.sleep(0)
+            if self._computations:
+                await self._run_computation()
+                continue
             self._note_cancellations()
             if self._task.done():
                 break

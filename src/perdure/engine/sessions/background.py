@@ -162,7 +162,7 @@ class Conversation(Ties):
         """While it waits it is only rows, unless it needs this process: for its `deps`, or for want of a worker."""
         services = child.services
         until: Until = "ends" if services.is_stored else "needs_others"
-        if services.is_stored and caller.deps is None and caller.program.name in await services.store.offered():
+        if services.is_stored and caller.deps is None and child.info.agent in await services.store.offered():
             until = "parks"
         if not services.is_stored and (scope := self._owner.scope):  # where values need not be JSON
             child.live.context.internal.values.update(scope.ctx.internal.values)
@@ -258,7 +258,9 @@ class BackgroundSession(Ties):
             result = replace(result, content=result.content.replace("the run was interrupted", why.rstrip(".")))
         result = replace(result, unknown=tuple(sorted(state.unknown)))
         now = self._owner.services.clock.now_ms()
-        return e.BackgroundFinished(result, start.agent, start.has_deps, wakes=not is_cancelled, at=now)
+        return e.BackgroundFinished(
+            result, start.first_agent or start.agent, start.has_deps, wakes=not is_cancelled, at=now
+        )
 
 
 def _ids(pending: tuple[e.PendingCall, ...], waits: tuple[e.WaitStarted, ...]) -> set[str]:
