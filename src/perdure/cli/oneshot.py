@@ -64,7 +64,11 @@ class OneShot:
     async def send(self, prompt: AgentInput) -> Exit:
         with self._owning_terminal():
             output = await self._follower.send(prompt)
-        return self._report(output)
+        if (status := self._report(output)) is Exit.FINISHED:
+            with self._owning_terminal():
+                async for output in self._follower.after_background():
+                    status = self._report(output)
+        return status
 
     async def resume(self) -> Exit:
         status = Exit.FINISHED
@@ -159,7 +163,7 @@ class OneShot:
                 streams.complain(f"{output.content.value.rstrip('.')}. To try again: {hints.command('resume')}")
                 if output.token_usage is None:
                     return Exit.FAILED
-            case "paused":
+            case "paused" | "finished" if session.pending or output.status == "paused":
                 streams.tell("\n".join(hints.to_decide(session.pending)))
             case "interrupted":
                 streams.tell(f"Interrupted. Go on with: {hints.command('resume')}")

@@ -8,7 +8,7 @@ from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, Run, RunEr
 from perdure.cli.display.event_printer import EventPrinter
 from perdure.cli.loading import user_name
 from perdure.cli.opened_session import OpenedSession
-from perdure.events import RunEnded, RunStarted
+from perdure.events import BackgroundStarted, RunEnded, RunStarted
 from perdure.workspace.preview import preview_of
 
 CARRY_ON = "Carry on from where you stopped."
@@ -30,6 +30,7 @@ class RunFollower:
         self._own: Run[Any] | None = None  # of the prompt that we have sent
         self._is_behind = False  # it waits for an earlier run, which we are following
         self.is_stopping = False
+        self._started_background: str | None = None  # the id of the latest run that has
 
     async def send(self, prompt: AgentInput) -> AgentOutput[Any]:
         """Earlier runs, paused, crashed or queued, go first. If one stays paused, the prompt waits."""
@@ -75,15 +76,36 @@ class RunFollower:
             last_id = [event.data.run_id async for event in session.events() if type(event.data) is RunEnded][-1]
         self.is_busy = True
         try:
-            while (run := await session.resume()).id != last_id:
-                output, last_id, was_stopped = await self._follow(run), run.id, False
+            async for output in self._runs_after(last_id):
+                was_stopped = False
                 yield output
-                if output.status != "finished" or self.is_stopping:
-                    return
         finally:
             self.is_busy = False
         if was_stopped:  # that run was abandoned, so it takes a new one to go on
             yield await self.send(AgentInput.text(CARRY_ON))
+
+    async def after_background(self) -> AsyncIterator[AgentOutput[Any]]:
+        """The output of each run that is woken by the background calls that the last one has started."""
+        if self._started_background is not None:
+            async for output in self._runs_after(self._started_background):
+                yield output
+
+    async def _runs_after(self, last_id: str | None) -> AsyncIterator[AgentOutput[Any]]:
+        """Until nothing is left but to wait for a person, a timer or a signal."""
+        session = self._opened.session
+        while True:
+            is_at_work = any(task.status == "running" for task in session.background)
+            if (run := await session.resume()).id != last_id:
+                output, last_id = await self._follow(run), run.id
+                yield output
+                if output.status != "finished" or self.is_stopping:
+                    return
+            elif self.is_stopping or not is_at_work:
+                return
+            else:
+                self._printer.wait_for("Working in the background")
+                await asyncio.sleep(_POLL_SECONDS)
+                self._printer.reset()
 
     async def stop(self) -> None:
         self.is_stopping = True
@@ -105,6 +127,8 @@ class RunFollower:
                 async for event in run:  # one that another process has carried on is told from its start
                     if event.seq is not None:
                         is_replay, seen = event.seq <= seen, max(seen, event.seq)
+                    if type(event.data) is BackgroundStarted:
+                        self._started_background = run.id
                     if not is_replay:
                         self._take(event)
                 output = await run.output()

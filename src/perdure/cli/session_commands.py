@@ -79,18 +79,18 @@ class SessionCommands:
     def _say_what_is_next(self, session: Session[Any, Any]) -> None:
         if session.pending:
             tell(f"Still waiting: {_listed(session.pending)}")
-        elif session.status in ("paused", "running"):  # with nothing left to decide, it counts as running
+        elif session.status in ("paused", "running") or session.background:  # a decided run counts as running
             tell(f"Go on with: {Hints(session.id, self.store).command('resume')}")
 
     async def stop(self, session_id: str) -> None:
         session = await self.runtime.open(session_id)
-        before = session.status
+        before = session.status, session.background
         await session.interrupt()
         await session.refresh()
         if session.status == "running":
             tell("The stop is stored, and takes effect when the process that runs the session reads it.")
         else:
-            tell("Nothing was running." if session.status == before else "Stopped.")
+            tell("Nothing was running." if (session.status, session.background) == before else "Stopped.")
 
     async def fork(self, session_id: str, turn: int | None, new_id: str | None) -> None:
         session = await self.runtime.open(session_id)

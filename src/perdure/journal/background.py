@@ -50,8 +50,11 @@ def unfinished(state: Transcript, inbox: Inbox) -> dict[str, BackgroundCall]:
     return calls
 
 
-def listed(session_id: str, call: BackgroundCall) -> BackgroundTask:
+def listed(session_id: str, call: BackgroundCall, now: int) -> BackgroundTask:
     start, needs_person = call.start, call.pending or any(wait.kind == "question" for wait in call.waits)
+    has_news = any(wait.wait_id in call.signalled or e.has_expired(wait.wait, now) for wait in call.waits)
+    if has_news or any(e.has_expired(one, now) for one in call.pending):
+        needs_person, call = False, replace(call, waits=())
     return BackgroundTask(
         start.call_id,
         start.name,

@@ -41,7 +41,10 @@ async def session_of(service: Service, session: AnySession) -> schemas.Session:
     ]
     await session.refresh()
     summary.status = _status(session)
-    return schemas.Session(**dict(summary), pending=_pending(session), queued=queued, waits=waits_of(session))
+    background = [schemas.BackgroundTask(**asdict(task)) for task in session.background]
+    return schemas.Session(
+        **dict(summary), pending=_pending(session), queued=queued, waits=waits_of(session), background=background
+    )
 
 
 async def run_of(service: Service, session: AnySession, run_id: str, wait: float = 0) -> schemas.Run:

@@ -106,9 +106,17 @@ async def steer(access: Checked, session: InPath, body: schemas.Prompt, key: Ide
     return await session_of(access.service, opened)
 
 
+@router.delete("/{session}/background/{call}")
+async def cancel_background(access: Checked, session: InPath, call: InPath) -> schemas.Session:
+    """Cancel a call that is going on in the background. One that has ended is left as it is."""
+    opened = await access.open(session, "changes")
+    await opened.cancel(call)
+    return await session_of(access.service, opened)
+
+
 @router.post("/{session}/interrupt")
 async def interrupt(access: Checked, session: InPath) -> schemas.Session:
-    """Abandon the active run. Queued prompts are still served."""
+    """Abandon the active run or, if there is none, all background calls. Queued prompts are still served."""
     opened = await access.open(session, "changes")
     await opened.interrupt()
     await access.service.work.carry_on(opened)

@@ -135,6 +135,15 @@ class WaitList(BaseModel):
     waits: list[Wait]
 
 
+class BackgroundTask(BaseModel):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    status: Literal["running", "paused", "waiting"]
+    started_at: datetime
+    session_id: str = Field(description="Of its own journal.")
+
+
 class Queued(BaseModel):
     run: str | None = Field(description="Null for steering.")
     text: str
@@ -144,6 +153,9 @@ class Session(SessionSummary):
     pending: list[PendingCall]
     queued: list[Queued]
     waits: list[Wait] = Field(default=[], exclude_if=lambda waits: not waits, description="Left out if there is none.")
+    background: list[BackgroundTask] = Field(
+        default=[], exclude_if=lambda tasks: not tasks, description="Left out if there is none."
+    )
 
 
 class ToolResult(BaseModel):

@@ -42,6 +42,8 @@ async def show_session(session: Session[Any, Any], after: int, hints: Hints, *, 
     info = session.info
     for call in session.pending:
         printer.ask(call, None, info.agent)
+    for task in session.background:
+        printer.note(f"In the background: {task.name}, {task.status}, as session {task.session_id}")
     cost = await session.cost()
     facts = [session.status, f"{info.total_tokens:,} tokens", figures.dollars(cost) if cost else ""]
     printer.note(" · ".join(filter(None, [*facts, f"agent {info.agent}", f"session {session.id}"])))

@@ -19,7 +19,8 @@ from perdure.types.text import require_name
 
 
 def background_tasks(owner: SessionOwner) -> list[BackgroundTask]:
-    return [listed(owner.id, call) for call in unfinished(owner.log.state, owner.log.latest_inbox).values()]
+    now = owner.services.clock.now_ms()
+    return [listed(owner.id, call, now) for call in unfinished(owner.log.state, owner.log.latest_inbox).values()]
 
 
 def _pending(owner: SessionOwner) -> list[e.PendingCall]:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
+from perdure.engine.sessions import requests
 from perdure.journal import entries as e
 from perdure.journal.codec import to_json
 from perdure.server import sse
@@ -129,7 +130,7 @@ async def resume_chat(access: Checked, agent: InPath, chat: InPath) -> Response:
 async def stop_chat(access: Checked, agent: InPath, chat: InPath) -> None:
     """Interrupt the run. The SDK's own `stop()` only hangs up."""
     session = await access.open(_session_id(access, agent, chat), "changes")
-    await session.interrupt()
+    await requests.interrupt(await session.internal.here())  # a late press must not cancel background calls
     await access.service.work.carry_on(session)
 
 

@@ -15,7 +15,7 @@ from perdure.types.messages import Message
 async def rewind(session: AnySession, thread: Thread, item: Item) -> None:
     if any(type(queued) is e.RunStarted for queued in thread.queued.values()):
         raise SessionError("This thread cannot go back while a later message is queued. Wait for its reply.")
-    await session.interrupt()
+    await requests.interrupt(await session.internal.here())  # and not the background calls of an idle session
     owner = await session.internal.here()
     await owner.log.catch_up()
     state = owner.log.state

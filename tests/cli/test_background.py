@@ -1,0 +1,33 @@
+"""A background call from a shell, where each command is a process of its own."""
+
+from tests.support.chat_server import call
+
+SHOP = """
+import asyncio, os
+from perdure import Agent, background, tool
+
+async def refund(order: str) -> str:
+    await asyncio.sleep(0.3)
+    return f"Refunded {order}."
+
+careful = Agent(os.environ["PERDURE_MODEL"], tools=[background(tool(refund, approval=True))])
+quick = careful.replace(tools=[background(refund)])
+"""
+
+
+def test_a_run_stays_for_the_reply_that_its_background_call_wakes(perdure):
+    (perdure.folder / "shop.py").write_text(SHOP)
+    perdure.model(call("refund", order="A17"), "It is under way.", "It is done.")
+    assert perdure("run", "Refund A17", "--agent", "shop:quick").stdout == "It is under way.\nIt is done.\n"
+
+
+def test_it_is_shown_approved_and_resumed(perdure):
+    (perdure.folder / "shop.py").write_text(SHOP)
+    perdure.model(call("refund", order="A17"), "It is under way.", "It is done.")
+    assert "perdure approve s" in perdure("run", "Refund A17", "--agent", "shop:careful", "--session", "s").stderr
+    assert "In the background: refund, paused" in perdure("show", "s").stdout
+    assert "perdure resume s" in perdure("approve", "s").stderr
+    assert perdure("resume", "s").stdout.endswith("It is done.\n")
+    shown = perdure("show", "s").stdout
+    assert "background › refund" in shown
+    assert "Refunded A17." in shown
