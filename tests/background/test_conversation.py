@@ -151,8 +151,8 @@ async def test_a_workflow_is_answered_and_signalled_from_the_chat(runtime):
         await session.answer(question.id, "mine")
     await session.answer(question.id, 4242)
     await session.signal("paid", 1, key="a")
-    await until(session, lambda: [wait.kind for wait in session.waits] == ["signal"])
-    assert session.background[0].status == "waiting"
+    await until(session, lambda: session.background[0].status == "waiting")
+    assert [wait.kind for wait in session.waits] == ["signal"]
     await session.signal("paid", 2, key="b")
     assert await settled(session) == [("ok", "4242 1 2 s")]
     assert session.waits == []
