@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 import pytest
 from pydantic import BaseModel
 
-from perdure import Agent, AgentContext, AgentEvent, ContextConfig, Deny, RunError, Runtime, tool
+from perdure import Agent, AgentContext, AgentEvent, ContextConfig, Deny, Hooks, RunError, Runtime, handoff, tool
 from perdure.events import SubagentEvent, TextDelta
 from tests.cluster import history
 from tests.stores.helpers import eventually
@@ -239,3 +239,13 @@ async def test_sync_code_can_send_before_and_after_a_fork_and_never_close(cluste
     options = {"capture_output": True, "text": True, "timeout": 60, "env": os.environ | server.environment}
     done = await asyncio.to_thread(subprocess.run, command, **options)
     assert (done.stdout.split(), done.stderr, done.returncode) == (["first", "child", "parent"], "", 0)
+
+
+async def test_a_worker_of_the_first_agent_carries_a_handoff_on_and_holds_back_a_guarded_answer(cluster, serve):
+    model = serve(call("transfer_to_billing"), call("refund", order="A17"), "Card 4242.", "Later.").model()
+    hooks = Hooks(on_output=lambda ctx, text: text.replace("4242", "****"))
+    billing = Agent(model, name="billing", tools=[refund], hooks=hooks)
+    session = await cluster.session(Agent(model, name="triage", tools=[handoff(billing)]), approve=lambda call: True)
+    for expected in ("Card ****.", "Later."):
+        deltas = [event async for event in await session.send("go") if isinstance(event.data, TextDelta)]
+        assert [(event.source, event.data.text) for event in deltas] == [("billing", expected)]
