@@ -52,7 +52,7 @@ def test_the_chat_goes_on_while_a_refund_waits_for_a_manager(serve, start):
     assert run("ask", "ann", "When are you open?") == "triage: From 9 to 17.\n"
     output = run("review", typed="yes\n")
     assert output.count("refunded 4500 cents for A17") == 1
-    assert output.endswith("billing: Sorry, and refunded.\n")
+    assert output.endswith("triage: Sorry, and refunded.\n")
     output = run("ask", "bob", "Refund Ann's order, and mine")
     assert output.count("[payments]") == output.count("refunded 900 cents for B02") == 1
     assert "4242 4242" not in str(server.requests)
