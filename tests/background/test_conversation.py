@@ -124,6 +124,20 @@ async def test_an_outcome_does_not_replace_the_answer_to_a_user(runtime, researc
     assert await settled(session) == [("ok", "Found it.")]
 
 
+async def test_an_outcome_that_came_before_a_prompt_is_read_before_it(runtime, research, refund, gate):
+    agent = agent_with(background(research), refund)
+    session = await runtime.session(agent)
+    await session.run("research")
+    assert (await session.run(REFUND)).status == "paused"
+    gate.set()
+    await until(session, lambda: not session.background)
+    run = await session.send("When do you open?")
+    await session.interrupt()
+    assert await run.result() == "Hello."
+    assert "Found it." in agent.model.requests[-1].messages[-2].text
+    assert len(await runs_in(session)) == 3
+
+
 async def test_it_starts_beside_a_slow_call(runtime, research, done, gate):
     async def slow() -> None:
         while not done:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 import signal
 import sys
 from contextlib import suppress
@@ -189,3 +190,38 @@ async def test_a_failure_at_any_write_loses_and_repeats_nothing(tmp_path, has_wr
         if store.left > 0:
             break
     assert nth > 15
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_two_callers_and_a_worker_hear_of_each_call_once(store_url, seed):
+    chance, done = random.Random(seed), []
+
+    async def pay(ctx, n: int) -> int:
+        await asyncio.sleep(chance.random() / 50)
+        done.append((n, ctx.deps))
+        return n
+
+    @workflow
+    async def claim(flow: Flow, n: int) -> int:
+        await flow.receive("go")
+        return await flow.call(pay, n)
+
+    agent = agent_with(background(tool(pay, approval=lambda n: n % 2)), background(claim))
+
+    async def customer(session, numbers):
+        for n in numbers:
+            name = chance.choice(["pay", "claim"])
+            await session.run(f'{name} {{"n": {n}}}')
+            if name == "claim":
+                await session.signal("go")
+            await asyncio.sleep(chance.random() / 50)
+            await session.refresh()
+            for pending in session.pending:
+                await session.approve(pending.id)
+
+    async with Runtime(store_url) as one, Runtime(store_url) as two, Runtime(store_url) as third, third.worker(agent):
+        ann, bob = await one.session(agent, "s", deps="ann"), await two.session(agent, "s", deps="bob")
+        await asyncio.gather(customer(ann, range(6)), customer(bob, range(6, 12)))
+        assert sorted(int(text) for _, text in await settled(ann, 12)) == list(range(12))
+        assert (ann.background, ann.pending, ann.waits) == ([], [], [])
+    assert sorted(done) == [(n, "ann" if n < 6 else "bob") for n in range(12)]

@@ -10,6 +10,7 @@ import pytest
 
 from perdure import Agent, RunError, Runtime
 from perdure.mcp import MCPServer
+from perdure.toolsets import CodeMode
 from tests.mcp.conftest import PEER, reference
 from tests.support.chat_server import call
 from tests.workspace.processes import eventually, long_sleep, running
@@ -81,3 +82,12 @@ sys.stdin.read()
         finally:
             parent.kill()
     await eventually(lambda: not running(seconds) + running(str(tmp_path)))
+
+
+async def test_a_script_calls_a_servers_tools(serve, peer):
+    model = serve(call("run_code", code="print(await echo('hi'))\nawait refuse()"), "Done.")
+    async with peer(approval=False) as server:
+        output = await Agent(model.model(), tools=[CodeMode([server])]).run("Go")
+    assert "async def echo(message: str) -> str:" in model.requests[0]["tools"][0]["function"]["description"]
+    assert '- echo(message="hi") returned "peer: hi"' in (error := output.tools_used[0].error)
+    assert "out of stock" in error

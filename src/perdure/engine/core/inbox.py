@@ -55,6 +55,12 @@ def absorb(log: Log, *, calls_are_running: bool = False) -> bool:
     return took
 
 
+def stage_outcomes(log: Log) -> None:
+    for key, item in list(log.inbox.items.items()):
+        if type(item) is e.BackgroundFinished and item.call_id in log.state.background:
+            stage_outcome(log, key, item)
+
+
 def stage_outcome(log: Log, key: str, item: e.BackgroundFinished) -> None:
     """The note in a result that was cut names its place in this journal."""
     log.take(key, item)

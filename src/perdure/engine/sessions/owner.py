@@ -311,6 +311,8 @@ class SessionOwner:
             inbox.stage_outcome(log, key, prompt)
             return True
         assert isinstance(prompt, e.RunStarted)
+        if log.state.background and not prompt.is_workflow:
+            inbox.stage_outcomes(log)  # they came first, and the model should read its user's words last
         log.take(key, prompt)
         log.stage(replace(prompt, has_deps=True) if has_deps else prompt)
         return True
