@@ -49,6 +49,14 @@ async def test_an_agent_that_no_worker_has_is_named_and_runs_when_one_starts(clu
     assert (await (await session.resume()).output()).value == "Late"
 
 
+async def test_a_worker_that_has_stopped_is_not_waited_for(cluster, serve):
+    agent = Agent(serve("Once").model())
+    async with Worker(agent, store=cluster.store, temporal=cluster.temporal):
+        await agent.run("Go", runtime=await cluster.sender())
+    with pytest.raises(ClusterError, match="No worker has the agent"):
+        await agent.run("Go", runtime=await cluster.sender(temporal=Temporal(cluster.temporal, patience=0.5)))
+
+
 async def test_the_namespace_and_the_task_queue_may_come_from_the_environment(cluster, serve, monkeypatch):
     agent = Agent(serve("Here").model())
     await cluster.worker(agent, temporal=Temporal(cluster.temporal, namespace="other", task_queue="night"))

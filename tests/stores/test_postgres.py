@@ -5,6 +5,7 @@ import time
 import traceback
 from urllib.parse import urlsplit
 
+import psycopg
 import pytest
 
 from perdure.ports.store import Query
@@ -169,6 +170,25 @@ async def test_word_travels_without_the_poll(postgres_url, opened, monkeypatch):
     for piece in ("a", "a", "x" * 40_000, "b"):
         sender.broadcast("s", piece)
     await eventually(lambda: "".join(text) == "aa" + "x" * 40_000 + "b")
+
+
+async def test_live_text_is_notified_only_while_someone_follows_it(postgres_url, opened):
+    sender, follower, channel = opened(postgres_url), opened(postgres_url), notifier._channel(notifier._LIVE, "s")
+
+    async def say(text):
+        await follower.sync_listeners()
+        sender.broadcast("s", text)
+        await sender.create([new("s")])
+        await sender.set_metadata("s", {})  # which waits until the text has been sent
+
+    with psycopg.connect(postgres_url.partition("?")[0], autocommit=True) as bystander:
+        bystander.execute(f'LISTEN "{channel}"')
+        await say("before")
+        stop = follower.listen("s", len)
+        await say("during")
+        stop()
+        await say("after")
+        assert [notice.payload for notice in bystander.notifies(timeout=0.2)] == ["0 during"]
 
 
 async def test_the_poll_finds_what_no_word_was_sent_of(postgres_url, opened, monkeypatch):

@@ -116,11 +116,16 @@ class TemporalClient:
     async def hand_over(self, session_id: str, agent: str) -> WorkflowHandle[Any, Any]:
         """Have a workflow for the session. One that is there already must look again."""
         queue = await self.queue_of(agent)
-        job, name = Job(session_id, self._store.address.lease_seconds), _fitted(f"{queue}/{session_id}")
+        job = Job(session_id, self._store.address.lease_seconds, starts_locally=True)
+        options: dict[str, Any] = {
+            "id": _fitted(f"{queue}/{session_id}"),
+            "task_queue": queue,
+            "task_timeout": timedelta(seconds=job.heartbeat_seconds),  # which stands for a local activity's heartbeat
+            "rpc_timeout": _RPC_TIMEOUT,
+        }
 
         async def start(client: Client) -> WorkflowHandle[Any, Any]:
-            options: dict[str, Any] = {"id": name, "task_queue": queue, "rpc_timeout": _RPC_TIMEOUT}
-            try:  # an eager start brings the first task back in its answer, which spares the server its queue
+            try:
                 return await client.start_workflow(WORKFLOW, job, request_eager_start=True, **options)
             except WorkflowAlreadyStartedError:
                 return await client.start_workflow(WORKFLOW, job, start_signal=WAKE, **options)
@@ -136,4 +141,4 @@ class TemporalClient:
         answer = await self._ask(
             lambda client: client.workflow_service.describe_task_queue(request, timeout=_RPC_TIMEOUT)
         )
-        return bool(answer.pollers)
+        return bool(answer.pollers) and agent in await self._store.offered()  # Temporal remembers one for minutes

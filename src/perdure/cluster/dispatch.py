@@ -5,19 +5,14 @@ import logging
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
-from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
-from temporalio import activity
-from temporalio import worker as sdk
 from temporalio.client import WorkflowHandle
 from temporalio.exceptions import TemporalError
 
 from perdure.cluster.client import TemporalClient
-from perdure.cluster.relay import transmit
+from perdure.cluster.poller import Poller
 from perdure.cluster.settings import ClusterError, Temporal, shared
-from perdure.cluster.workflow import SLICE, SessionWorkflow
 from perdure.journal.due import Due
 from perdure.ports.store import SessionInfo
 from perdure.scheduling.scheduler import Dispatcher
@@ -39,7 +34,8 @@ class ThroughTemporal(Dispatcher):
     def __init__(self, temporal: Temporal, settings: Settings, slices: Slices) -> None:
         self._store = shared(slices.host.store)
         self._client = TemporalClient(temporal, self._store)
-        self._slices, self._settings = slices, settings
+        self._seconds = settings.slice_seconds
+        self._pollers = {name: Poller(name, settings, slices) for name in slices.names}
         self._requests: set[asyncio.Task[Any]] = set()  # that are seen through at the end
         self._places: set[asyncio.Task[None]] = set()
         self._quiet_until = 0.0
@@ -49,33 +45,40 @@ class ThroughTemporal(Dispatcher):
         await self._client.connected()
 
     async def serve(self) -> None:
-        pollers = [await self._poller(name) for name in self._slices.names]
-        polling = [asyncio.create_task(poller.run()) for poller in pollers]
+        workers = [await poller.worker(self._client) for poller in self._pollers.values()]
+        polling = [asyncio.create_task(worker.run()) for worker in workers]
         try:
             done, _ = await asyncio.wait(polling, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for poller in pollers:
-                _start(poller.shutdown(), self._requests)
+            for worker in workers:
+                _start(worker.shutdown(), self._requests)
         if error := done.pop().exception():
             raise ClusterError(f"The worker cannot go on: {describe(error.__cause__ or error)}") from error
 
     def dispatch(self, info: SessionInfo, due: Due) -> "asyncio.Task[None]":
-        handing_over = _start(self._client.hand_over(info.id, due.program), self._requests)
-        return _start(self._hold_place(handing_over), self._places)
+        return _start(self._hold_place(info.id, due.program), self._places)
 
-    async def _hold_place(self, handing_over: "asyncio.Task[WorkflowHandle[Any, Any]]") -> None:
-        """For one slice at most, after which a long run takes turns with others in Temporal's own queue."""
+    async def _hold_place(self, session_id: str, program: str) -> None:
+        """For one slice, after which a long run takes turns with others in Temporal's own queue."""
+        with self._pollers[program].expecting(session_id) as first_slice:
+            if (workflow := await self._hand_over(session_id, program)) is None:
+                return
+            if task := await first_slice():
+                await asyncio.wait([task])
+                return
+        with suppress(TimeoutError, TemporalError):
+            async with asyncio.timeout(self._seconds):
+                await workflow.result()
+
+    async def _hand_over(self, session_id: str, program: str) -> WorkflowHandle[Any, Any] | None:
         try:
-            workflow = await asyncio.shield(handing_over)
+            return await asyncio.shield(_start(self._client.hand_over(session_id, program), self._requests))
         except AgentError as error:
             if time.monotonic() >= self._quiet_until:
                 self._quiet_until = time.monotonic() + _RETRY_SECONDS
                 _logger.warning("Work that is due cannot be handed over, and will be tried again: %s", error)
             await asyncio.sleep(_RETRY_SECONDS)
-            return
-        with suppress(TimeoutError, TemporalError):
-            async with asyncio.timeout(self._settings.slice_seconds):
-                await workflow.result()
+            return None
 
     async def close(self) -> None:
         if self._requests:
@@ -83,32 +86,6 @@ class ThroughTemporal(Dispatcher):
         for task in (left := [*self._places, *self._requests]):
             task.cancel()
         await asyncio.gather(*left, return_exceptions=True)
-
-    async def _poller(self, program: str) -> sdk.Worker:
-        @activity.defn(name=SLICE)
-        async def run_slice(session_id: str) -> bool:
-            """Says whether the slice was cut short. Anything else that is left is claimed afresh."""
-            task = self._slices.start(session_id, partial(transmit, store=self._store))
-            beat = (activity.info().heartbeat_timeout or timedelta(seconds=10)).total_seconds() / 5
-            while not (await asyncio.wait([task], timeout=beat))[0]:
-                activity.heartbeat()
-            if task.cancelled() or (due := task.result()) is None or self._settings.share_by is not None:
-                return False  # whose turn it is can be chosen only in the store
-            return due.program == program and due.has_come(self._slices.host.services.clock.now_ms())
-
-        return sdk.Worker(
-            await self._client.connected(),
-            task_queue=await self._client.queue_of(program),
-            workflows=[SessionWorkflow],
-            activities=[run_slice],
-            max_concurrent_activities=int(self._settings.max_runs),
-            max_cached_workflows=0,  # histories are short, and a cache would tie each to a worker that may die
-            max_heartbeat_throttle_interval=timedelta(seconds=self._store.address.lease_seconds / 3),
-            graceful_shutdown_timeout=timedelta(days=365),
-            disable_eager_activity_execution=True,  # which would let a new slice jump the queue
-            workflow_runner=sdk.UnsandboxedWorkflowRunner(),
-            build_id="perdure",  # by default the SDK hashes every loaded module
-        )
 
 
 def _start(work: Coroutine[Any, Any, T], among: set[asyncio.Task[Any]]) -> asyncio.Task[T]:
