@@ -200,3 +200,25 @@ async def test_a_worker_takes_queued_runs_timers_and_signals(runtime):
         for run in runs:
             await (await runtime.open(run.session_id)).signal("more", 10)
         assert [await run.result(timeout=30) for run in runs] == [10, 11, 12, 13, 14]
+
+
+@pytest.mark.parametrize("disturbance", [None, "another process", "other deps"])
+async def test_a_loop_of_waits_is_replayed_only_if_its_run_has_gone_on_elsewhere(sqlite_url, done, disturbance):
+    @workflow
+    async def tally(flow: Flow) -> list:
+        done.append(deps := flow.deps)
+        return [sum([await flow.receive("n", int) for _ in range(40)]), deps]
+
+    async with Runtime(sqlite_url) as runtime, Runtime(sqlite_url) as other:
+        usual = await runtime.session(tally, "s", deps="first")
+        await usual.run({})
+        for n in range(40):
+            session = usual
+            if (n, disturbance) == (30, "another process"):
+                session = await other.session(tally, "s", deps="first")
+            elif n >= 30 and disturbance == "other deps":
+                session = await runtime.session(tally, "s", deps="second")
+            await session.signal("n", n)
+            output = await (await session.resume()).output()
+    assert output.value == [780, "second" if disturbance == "other deps" else "first"]
+    assert len(done) == {None: 20, "another process": 22, "other deps": 21}[disturbance]

@@ -35,6 +35,8 @@ class Inbox:
 
     def remove(self, key: str, item: e.InboxItem) -> None:
         del (self.signals[item.name] if type(item) is e.Signalled else self.items)[key]
+        if type(item) is e.Signalled and not self.signals[item.name]:
+            del self.signals[item.name]
 
     def interrupt_of(self, run_id: str) -> e.Interrupt | None:
         return next((one for one in self.items.values() if type(one) is e.Interrupt and one.run_id == run_id), None)

@@ -58,9 +58,9 @@ class WorkflowLoop(_EventLoop):  # type: ignore[misc]
         if not (ready := self._ready):
             return True
         outer = asyncio.current_task()
-        assert outer is not None
         self._now, self._is_running = time.monotonic(), True
-        _leave_task(self._real, outer)
+        if outer is not None:
+            _leave_task(self._real, outer)
         _set_running_loop(self)
         try:
             for _ in range(_BATCH):
@@ -72,7 +72,8 @@ class WorkflowLoop(_EventLoop):  # type: ignore[misc]
         finally:
             self._is_running = False
             _set_running_loop(self._real)
-            _enter_task(self._real, outer)
+            if outer is not None:
+                _enter_task(self._real, outer)
 
     def close(self) -> None:
         """Cancel what is left of the function, so that none of it runs later, when it is collected."""

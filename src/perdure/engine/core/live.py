@@ -84,6 +84,7 @@ class Live:
             case e.HandedOff():
                 self.source = entry.target
             case e.RunEnded():
+                self.checks.clear()
                 if delta := unseen_text(entry, self.source):
                     self.send(delta)
                 self.text, self.reasoning = [], []

@@ -14,13 +14,14 @@ from perdure.engine.core.tracing import log_entry
 from perdure.journal import snapshot
 from perdure.journal.apply import apply
 from perdure.journal.due import Due, Inbox, next_due
-from perdure.journal.entries import BackgroundStarted, Ending, Entry, InboxItem, ToolStarted
+from perdure.journal.entries import BackgroundStarted, Ending, Entry, InboxItem, RunStarted, ToolStarted
 from perdure.journal.transcript import Transcript
 from perdure.ports.store import Commit, Lease, Reservation, Store, Tail
 from perdure.types.errors import StoreError
 
 PAGE = 200  # entries read at a time
 _SNAPSHOT_EVERY = 200
+_MOST_KEPT = 1_000  # entries of an agent's run; a workflow needs all of its own for a replay
 
 
 async def entries_of(store: Store, session_id: str, first: int, last: int) -> AsyncIterator[tuple[int, Entry]]:
@@ -66,6 +67,7 @@ class Log:
         self._staged: list[Entry] = []
         self._taken: list[str] = []
         self._snapshot_at = 0
+        self._latest: list[Entry] = []  # the last that are stored, from the start of the latest run at most
 
     @property
     def due(self) -> Due | None:
@@ -101,11 +103,13 @@ class Log:
         state = await self._restore(through) if through > _SNAPSHOT_EVERY else None
         state = state or Transcript()
         self._snapshot_at = state.head
+        latest: list[Entry] = []
         async for _, entry in entries_of(self.store, self.session_id, state.head + 1, through):
             self._apply_stored(state, entry)
+            _keep(latest, entry, state)
         if self.is_broken or not self.stored:  # else another task has got there first
             with self.lock:
-                self.state, self.stored, self.is_broken = state, state.head, False
+                self.state, self.stored, self.is_broken, self._latest = state, state.head, False, latest
 
     async def _restore(self, through: int) -> Transcript | None:
         data = await self.store.snapshot(self.session_id)
@@ -122,6 +126,19 @@ class Log:
         except (LookupError, ValueError):
             where = f"Entry {state.head} of session {self.session_id!r}"
             raise StoreError(f"{where} contradicts those before it. Restore a backup of the store.") from None
+
+    def kept(self, first: int, last: int) -> list[tuple[int, Entry]] | None:
+        """These stored entries with their numbers, if they are still in memory."""
+        if (start := first - (self.stored - len(self._latest) + 1)) < 0 or last > self.stored:
+            return None
+        return list(enumerate(self._latest[start : start + max(0, last + 1 - first)], first))
+
+    async def entries(self, first: int, last: int) -> AsyncIterator[tuple[int, Entry]]:
+        if (kept := self.kept(first, last)) is None:
+            async for numbered in entries_of(self.store, self.session_id, first, last):
+                yield numbered
+        for numbered in kept or ():
+            yield numbered
 
     async def peek(self) -> Inbox:
         """The inbox as it is now. Any task may call this."""
@@ -161,6 +178,7 @@ class Log:
                 with self.lock:
                     self._apply_stored(self.state, entry)
                 self.stored = seq
+                _keep(self._latest, entry, self.state)
                 self._publish(seq, entry)
 
     async def acquire(self) -> bool:
@@ -242,6 +260,7 @@ class Log:
             self.note_inbox_change()
         for entry in entries:
             self.stored += 1
+            _keep(self._latest, entry, state)
             log_entry(self.session_id, entry)
             count_entry(state.run.agent if state.run else "", entry)
             self._publish(self.stored, entry)
@@ -257,6 +276,12 @@ class Log:
             return None
         self._snapshot_at = state.head
         return snapshot.take(state)
+
+
+def _keep(latest: list[Entry], entry: Entry, state: Transcript) -> None:
+    if type(entry) is RunStarted or (len(latest) >= _MOST_KEPT and not (state.run and state.run.is_workflow)):
+        latest.clear()
+    latest.append(entry)
 
 
 def _must_outlast_power_cut(entry: Entry) -> bool:

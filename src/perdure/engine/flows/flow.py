@@ -32,6 +32,7 @@ class Flow(Generic[Deps]):
     @property
     def deps(self) -> Deps:
         deps: Deps = self._replay.scope.ctx.deps
+        self._replay.deps_given = deps
         return deps
 
     @property

@@ -1,6 +1,5 @@
 """A workflow as a program: replay its function, carry out the new steps, and park when only waits are left."""
 
-import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property, partial
@@ -10,10 +9,10 @@ import msgspec
 
 from perdure.engine.calls.admission import Admission, admit
 from perdure.engine.calls.executor import Executor
-from perdure.engine.core.log import entries_of
 from perdure.engine.core.scope import Program, RunScope
 from perdure.engine.flows.flow import Flow
 from perdure.engine.flows.replay import ASYNCIO_TIMER, Replay
+from perdure.engine.flows.suspended import Suspended
 from perdure.journal import entries as e
 from perdure.journal.records import read_records
 from perdure.journal.transcript import OpenCall, parse_arguments
@@ -48,6 +47,7 @@ class WorkflowProgram(Program):
         self.function, self.name, self.aliases = function, name, aliases
         self.limits, self.context_config = limits, context_config
         self.parse_answer = lambda answer: self._result_type.parse(answer)
+        self._suspended = Suspended()
         self._signature = Signature(partial(function, None))
         self._descriptions = read_docstring(function)[1]
 
@@ -97,23 +97,21 @@ class WorkflowProgram(Program):
     async def advance(self, scope: RunScope) -> e.Ending | None:
         first_new = scope.state.head + 1
         while True:
-            stretch = await self._replay(scope, first_new)
+            await scope.commit()
+            replay, ending = self._suspended.take(scope) or await self._replay(scope, first_new), None
             try:
-                ending = await stretch.run()
+                ending = await _Stretch(replay).run()
             finally:
-                stretch.replay.close()
-                await stretch.replay.resources.aclose()
+                if not (isinstance(ending, e.RunPaused | e.RunWaiting) and self._suspended.keep(replay)):
+                    replay.close()
+                    await replay.resources.aclose()
             if ending is not None or scope.must_yield:
                 return ending
 
-    async def _replay(self, scope: RunScope, first_new: int) -> "_Stretch":
-        log, run = scope.log, scope.run
-        await scope.commit()
-        if log.stored == run.start and scope.state.window.slots:  # it has only just started
-            prompt, records = scope.state.window.slots[-1].message, []
-        else:
-            entries = [numbered async for numbered in entries_of(log.store, log.session_id, run.start, log.stored)]
-            prompt, records = e.message_at(entries[0][1], 0), read_records(entries)
+    async def _replay(self, scope: RunScope, first_new: int) -> Replay:
+        log, start = scope.log, scope.run.start
+        entries = log.kept(start, log.stored) or [numbered async for numbered in log.entries(start, log.stored)]
+        prompt, records = e.message_at(entries[0][1], 0), read_records(entries)
         try:
             positional, keywords = self._signature.bind(scope.ctx, self.arguments_of(prompt))
         except (ToolError, ValueError) as error:
@@ -122,7 +120,8 @@ class WorkflowProgram(Program):
                 "Give each new parameter a default, and resume the run."
             ) from None
         replay = Replay(scope, records, [record for record in records if record.opened_at >= first_new])
-        return _Stretch(replay, replay.start(self._answer(Flow(replay), positional, keywords)))
+        replay.start(self._answer(Flow(replay), positional, keywords))
+        return replay
 
     async def _answer(self, flow: Flow[Any], positional: list[Any], keywords: dict[str, Any]) -> str:
         value = await self.function(flow, *positional, **keywords)
@@ -140,8 +139,8 @@ class WorkflowProgram(Program):
 class _Stretch:
     """One replay, and the new steps that follow it."""
 
-    def __init__(self, replay: Replay, function: "asyncio.Task[str]") -> None:
-        self.replay, self._function, self._scope = replay, function, replay.scope
+    def __init__(self, replay: Replay) -> None:
+        self.replay, self._function, self._scope = replay, replay.task, replay.scope
         self._calls = Executor(self._scope, self)
 
     async def admit(self, call: OpenCall) -> Admission:
@@ -229,7 +228,7 @@ class _Stretch:
         scope = self._scope
         if self._function.cancelled():
             raise AgentError("The workflow raised CancelledError, though nothing had stopped it")
-        answer = self._function.result()
+        answer: str = self._function.result()
         await self._calls.cancel(list(scope.state.calls.values()), "the workflow had ended")
         for wait_id in list(scope.state.waits):
             scope.log.stage(e.WaitEnded(wait_id, "cancelled"))

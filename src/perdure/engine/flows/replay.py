@@ -28,6 +28,8 @@ from perdure.types.time import to_datetime
 
 ASYNCIO_TIMER = "asyncio("
 _HAVE_EFFECTS = ("call", "run", "question")
+# One parking, and what may come before the next stretch. A second resumption would be that of another process.
+_BETWEEN_STRETCHES = (e.RunPaused, e.RunWaiting, e.RunResumed, e.WaitEnded, e.ApprovalDecided, e.ValuesChanged)
 _RESULTS_AT_A_TIME = 500  # after which other runs get a turn
 _MEND = "Nothing has been run twice. Mend the workflow's code, and resume the run."
 _logger = logging.getLogger("perdure")
@@ -58,9 +60,11 @@ class Replay:
         self.open: dict[str, Step] = {}  # by id, those that are recorded and have no result yet
         self.to_start: list[OpenCall] = []
         self.to_cancel: list[OpenCall] = []
+        self.deps_given: Any = None  # what the function has read from `flow.deps`, and may still hold
+        self.has_computed = False  # and so holds resources
         self.results_given = 0  # of steps that ended in this stretch
         self._loop = WorkflowLoop(self._start_timer, self._has_work)
-        self._unclaimed, self._count = Unclaimed(records), len(records)
+        self._unclaimed, self.count = Unclaimed(records), len(records)
         self._unfinished = {record.id: record for record in records if record.ending is None}
         self.resources = AsyncExitStack()  # what `compute` has opened, until this replay is over
         self._computations: deque[tuple[Callable[[], Awaitable[Any]], asyncio.Future[Any]]] = deque()
@@ -72,9 +76,21 @@ class Replay:
         self._first_new = scope.state.head + 1
         self._is_catching_up = False
 
-    def start(self, function: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        self._task = self._loop.create_task(function)
-        return self._task
+    def start(self, function: Coroutine[Any, Any, Any]) -> None:
+        self.task = self._loop.create_task(function)
+
+    def go_on(self, scope: RunScope, since: list[tuple[int, e.Entry]]) -> bool:
+        """Take up a function that was left waiting when its run parked. False if these entries have outdated it."""
+        has_other_deps = self.deps_given is not None and self.deps_given is not scope.ctx.deps
+        resumptions = sum(type(entry) is e.RunResumed for _, entry in since)
+        if has_other_deps or resumptions != 1 or not all(isinstance(entry, _BETWEEN_STRETCHES) for _, entry in since):
+            return False
+        self.scope = scope
+        for seq, entry in since:
+            if isinstance(entry, e.WaitEnded):
+                self.ended(entry.wait_id, entry, seq)
+        self.to_start = [scope.state.calls[step_id] for step_id, step in self.open.items() if step.tool is not None]
+        return True
 
     def close(self) -> None:
         """The function's `finally` and `except` clauses run, but any step that they ask for is cancelled."""
@@ -105,6 +121,7 @@ class Replay:
 
     def compute(self, work: Callable[[], Awaitable[Any]]) -> asyncio.Future[Any]:
         """For I/O that is no step, since it has no effect and gives the same in every replay. Nothing overtakes it."""
+        self.has_computed = True
         self._computations.append((work, future := self._loop.create_future()))
         return future
 
@@ -143,7 +160,7 @@ class Replay:
                 await self._run_computation()
                 continue
             self._note_cancellations()
-            if self._task.done():
+            if self.task.done():
                 break
             self._match()
             if self._results:
@@ -227,9 +244,9 @@ class Replay:
 
     def _record(self, step: Step, opening: e.StepStarted | e.WaitStarted) -> None:
         scope = self.scope
-        if self._count >= (most := scope.program.limits.max_steps):
+        if self.count >= (most := scope.program.limits.max_steps):
             raise limit_reached("max_steps", most)
-        self._count += 1
+        self.count += 1
         step.recorded = opening
         scope.log.stage(opening)
         if opening.kind == "now":
@@ -254,6 +271,7 @@ class Replay:
     def _give(self, seq: int, step: Step, ending: e.Entry) -> None:
         if step.future.cancelled():
             return
+        self.scope.root.live.checks.pop(id_of(step.recorded), None)
         self.results_given += seq >= self._first_new
         if (error := _error_of(step, ending)) is not None:
             step.future.set_exception(error)

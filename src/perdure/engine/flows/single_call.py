@@ -12,7 +12,7 @@ from perdure.engine.calls.admission import Admission, admit, without_tool
 from perdure.engine.calls.children import ProgramTool
 from perdure.engine.calls.executor import Executor
 from perdure.engine.calls.results import exact_result
-from perdure.engine.core.log import Log, entries_of
+from perdure.engine.core.log import Log
 from perdure.engine.core.scope import Program, RunScope
 from perdure.engine.flows.steps import ToolStep, error_of_step, validated, value_of
 from perdure.journal.actions import not_run
@@ -64,14 +64,13 @@ class SingleCall(Program):
         self.name, self._tool, self._key = tool.name, tool, key
         self._written = clean_json(jsonable(arguments))
         self.step = _KeyedStep(tool, validated(tool, arguments, self._written))
-        self._result: ToolFinished | None = None  # if it came about here
 
     def prompt(self, input: object = None) -> Message:
         return Message.user(to_json(self._written).decode())
 
     async def advance(self, scope: RunScope) -> RunEnded | None:
         self._scope, state = scope, scope.state
-        if not state.calls and (state.head == scope.run.start or await self.result(scope.log) is None):
+        if not state.calls and await self.result(scope.log) is None:
             scope.log.stage(StepStarted(new_id("call"), "call", self.name, self._written))
         async with Executor(scope, self) as calls:
             await calls.run(calls.ready_calls())
@@ -83,16 +82,13 @@ class SingleCall(Program):
         return await without_tool(self._scope, call) if call.started else not_run(call, "its tool has changed")
 
     def fit(self, result: ToolFinished) -> ToolFinished:
-        self._result = result
         return result
 
     async def result(self, log: Log) -> ToolFinished | None:
         """That of the session's latest attempt."""
         if (run := log.state.run) is None:
             return None
-        if self._result is not None and not log.is_broken and self._scope.run is run:
-            return self._result
-        entries = entries_of(log.store, log.session_id, run.start, log.stored)
+        entries = log.entries(run.start, log.stored)
         found = [entry async for _, entry in entries if isinstance(entry, ToolFinished | OutcomeSettled)]
         return next((one.as_result if isinstance(one, OutcomeSettled) else one for one in reversed(found)), None)
 

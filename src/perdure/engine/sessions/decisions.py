@@ -51,7 +51,8 @@ def waits(owner: SessionOwner) -> list[e.Wait]:
 async def decide(owner: SessionOwner, decision: e.ApprovalDecided, program: Program | None) -> None:
     """The first decision on a call stands. The same one again is no error; a different one is."""
     call_id = require_name(decision.call_id, "A call's id")
-    await _catch_up(owner, "calls are decided")
+    _require_outermost(owner, "calls are decided")
+    await owner.log.catch_up()
     if call := next((one for one in owner.log.state.pending if one.id == call_id), None):
         if decision.arguments is not None:
             tool = program.find_tool(call) if program else None
@@ -79,7 +80,8 @@ async def decide(owner: SessionOwner, decision: e.ApprovalDecided, program: Prog
 async def answer(owner: SessionOwner, given: e.WaitEnded) -> None:
     """The first answer stands, as a decision does."""
     wait_id = require_name(given.wait_id, "A question's id")
-    await _catch_up(owner, "questions are answered")
+    _require_outermost(owner, "questions are answered")
+    await owner.log.catch_up()
     if wait := owner.log.state.waits.get(wait_id) if owner.log.state.active_run else None:
         if wait.kind not in ("question", "tool"):
             raise ConfigError(f"{wait_id} is a {wait.kind}, and only a question is answered; use signal() for a signal")
@@ -109,17 +111,14 @@ async def _show_settled(owner: SessionOwner, child: SessionOwner, item_id: str) 
 
 async def signal(owner: SessionOwner, sent: e.Signalled) -> None:
     """A value is checked now if a wait for it is known of, and otherwise when it is received."""
-    await _catch_up(owner, "signals are sent")
+    _require_outermost(owner, "signals are sent")
     log, key = owner.log, e.signal_key(sent.key)
-    wait = next((one for one in _waits(owner) if (one.kind, one.name) == ("signal", sent.name)), None)
-    if wait and sent.name not in log.inbox.signals:
-        try:
-            _check_value(
-                owner, wait, sent.value, f"That value does not fit the signal {sent.name!r}, and is not stored"
-            )
-        except ConfigError:
-            if await log.store.find(owner.id, key) is None:  # else it is a repeat, and was for an earlier wait
-                raise
+    try:
+        _check_signal(owner, sent)
+    except ConfigError:
+        await log.catch_up()  # that wait may have ended since
+        if await log.store.find(owner.id, key) is None:  # else it is a repeat, and was for an earlier wait
+            _check_signal(owner, sent)
     await post(owner, key, replace(sent, at=owner.services.clock.now_ms()))
     if log.state.background or not (owner.is_background or (log.state.run and log.state.run.is_workflow)):
         inbox = await log.catch_up()  # after the post, so that a wait that starts now is found by one side or the other
@@ -129,11 +128,15 @@ async def signal(owner: SessionOwner, sent: e.Signalled) -> None:
                 return
 
 
-async def _catch_up(owner: SessionOwner, what: str) -> None:
+def _check_signal(owner: SessionOwner, sent: e.Signalled) -> None:
+    wait = next((one for one in _waits(owner) if (one.kind, one.name) == ("signal", sent.name)), None)
+    if wait and sent.name not in owner.log.inbox.signals:
+        _check_value(owner, wait, sent.value, f"That value does not fit the signal {sent.name!r}, and is not stored")
+
+
+def _require_outermost(owner: SessionOwner, what: str) -> None:
     if not owner.is_outermost:  # or the two could hold different outcomes
         raise SessionError(f"A sub-agent's or a nested workflow's {what} in its parent, session {owner.info.parent!r}")
-    if owner.log.state.waits or owner.log.state.background or what != "signals are sent":
-        await owner.log.catch_up()
 
 
 async def _post_in_time(

@@ -21,7 +21,7 @@ async def entries_of_run(owner: SessionOwner, run_id: str, last: int) -> AsyncIt
     if first is None:
         return
     later: list[tuple[int, Entry]] | None = None  # what follows its end is the run's only if it is then retried
-    async for seq, entry in entries_of(store, owner.id, first, last):
+    async for seq, entry in owner.log.entries(first, last):
         if type(entry) is RunStarted and seq != first:
             return
         if later is not None and type(entry) is not RunResumed:

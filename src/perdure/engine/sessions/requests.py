@@ -49,6 +49,12 @@ async def join(owner: SessionOwner, earlier: RunWaiter, until: Until) -> RunWait
     waiter.takes_over = earlier.takes_over
     if earlier in owner.callers.of_run(earlier.run_id):  # the owner is at work for it already
         waiter.posted = earlier.posted
+    elif (
+        (run := owner.log.state.run)
+        and (run.id, run.status) == (waiter.run_id, "finished")
+        and not owner.log.is_ahead_of_store
+    ):
+        owner.callers.finish(waiter)
     else:
         async with _dismissed_on_error(owner, waiter):
             if owner.scope is not None:
