@@ -19,6 +19,9 @@ app.command()(managing.sessions)
 app.command()(managing.show)
 app.command()(managing.approve)
 app.command()(managing.deny)
+app.command()(managing.waits)
+app.command()(managing.answer)
+app.command()(managing.signal)
 app.command()(managing.stop)
 app.command()(managing.fork)
 app.command()(managing.export)
@@ -41,7 +44,8 @@ def _overview(
 ) -> None:
     """Run LLM agents that survive crashes and wait for people.
 
-    Exit status: 0 finished, 1 failed, 2 wrong usage, 3 paused, 130 interrupted.
+    Exit status: 0 finished, 1 failed, 2 wrong usage, 3 paused for a person, 4 waiting for a timer or a signal,
+    130 interrupted.
     """
     if version:
         from importlib.metadata import version as version_of

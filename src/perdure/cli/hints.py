@@ -4,7 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from perdure import PendingCall
+from perdure import PendingCall, Wait
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,20 @@ class Hints:
         store = ["--store", "URL" if re.search("://.*[@=]", self.store) else self.store] if self.store else []
         return f"{shlex.join(['perdure', name, *session, *words, *store])} {self.options if runs else ''}".rstrip()
 
-    def to_decide(self, pending: list[PendingCall]) -> list[str]:
-        lines = [f"  {self.command(verb, call.id)}" for call in pending for verb in ("approve", "deny")]
-        return ["Paused for approval. Decide with", *lines, "and then go on with", f"  {self.command('resume')}"]
+    def to_go_on(self, pending: list[PendingCall], waits: list[Wait]) -> list[str]:
+        """For a run that has parked."""
+        questions = [wait for wait in waits if wait.kind == "question"]
+        signals = dict.fromkeys(wait.name for wait in waits if wait.kind == "signal")
+        advice = {
+            "Paused for approval. Decide with": [
+                self.command(verb, call.id) for call in pending for verb in ("approve", "deny")
+            ],
+            "Paused for an answer. Give it with": [self.to_answer(wait) for wait in questions],
+            "Waiting for a signal. Send it with": [self.command("signal", name, "VALUE") for name in signals],
+        }
+        lines = [line for head, found in advice.items() if found for line in (head, *(f"  {one}" for one in found))]
+        last = "and then go on with" if lines else "Waiting. A worker carries it on when it is due, and so does"
+        return [*lines, last, f"  {self.command('resume')}"]
+
+    def to_answer(self, question: Wait) -> str:
+        return self.command("answer", "VALUE", "--wait", question.id)

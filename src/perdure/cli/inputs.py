@@ -38,9 +38,12 @@ def gather(task: str | None, files: Sequence[str]) -> AgentInput:
     is_asked_for = STDIN in (task, *files)
     if (is_asked_for or not sys.stdin.isatty()) and (piped := _read_stdin(until_closed=is_asked_for)).strip():
         attachments.append(_part(piped, "The piped input", "stdin" if text else None))
-    if not text.strip() and not attachments:
-        raise ConfigError('There is no task. Give one, as in perdure run "Summarise README.md", or pipe it in.')
     return prompt_of(text, attachments)
+
+
+def require_task(prompt: AgentInput) -> None:
+    if prompt == AgentInput.text(""):
+        raise ConfigError('There is no task. Give one, as in perdure run "Summarise README.md", or pipe it in.')
 
 
 def attachment(path: str, folder: str = ".") -> Part:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import shlex
+from contextlib import chdir
 from dataclasses import dataclass, replace
 from typing import Any
 
-from perdure import Agent, ConfigError
-from perdure.cli.loading import load_agent
+from perdure import Agent, ConfigError, Workflow
+from perdure.cli.loading import load_deps, load_runnable
 from perdure.models.resolve import resolve_model
 
 _DEFAULT_MODEL = "local"
@@ -19,12 +20,13 @@ class Launch:
     """None is an option that was not given."""
 
     agent: str | None = None
+    deps: str | None = None
     model: str | None = None
     base_url: str | None = None
     workspace: str | None = None
     mcp: str | None = None
     sandbox: bool = False
-    folder: str | None = None  # where the agent's module is looked for
+    folder: str | None = None  # where the modules of the agent and the deps are looked for
 
     def over(self, earlier: Launch) -> Launch:
         """These options, and the earlier ones for what they leave open."""
@@ -45,11 +47,18 @@ class Launch:
         model = self.model or (None if self.agent else os.environ.get("PERDURE_MODEL") or _DEFAULT_MODEL)
         if model and _provider(model) == "local" and os.path.isdir(weights := model.partition(":")[2]):
             model = f"local:{_absolute(weights)}"
-        folder = (self.folder or os.getcwd()) if self.agent else None
+        folder = (self.folder or os.getcwd()) if self.agent or self.deps else None
         return replace(self, model=model, workspace=workspace, mcp=self.mcp and _absolute(self.mcp), folder=folder)
 
-    def build(self) -> Agent[Any, Any]:
-        """The agent of settled options."""
+    def deps_factory(self) -> Any:
+        """That of settled options, or None."""
+        if self.deps is None:
+            return None
+        with chdir(self.folder or "."):
+            return load_deps(self.deps)
+
+    def build(self) -> Agent[Any, Any] | Workflow[Any, Any]:
+        """The agent or workflow of settled options."""
         assert self.workspace is not None
         if self.agent is None:
             from perdure.cli.builtin import builtin_agent
@@ -60,7 +69,13 @@ class Launch:
             raise ConfigError("--sandbox confines only the built-in agent. Give your own agent a SandboxBackend.")
         else:
             os.chdir(self.workspace)
-            agent = load_agent(self.agent, self.folder)
+            found = load_runnable(self.agent, self.folder)
+            if isinstance(found, Workflow):
+                if self.model or self.base_url or self.mcp:
+                    raise ConfigError(f"{self.agent} is a workflow, so it takes no --model, --base-url or --mcp.")
+                return found
+            assert isinstance(found, Agent)
+            agent = found
             if self.model or self.base_url:
                 model = resolve_model(self.model or agent.config.model, base_url=self.base_url)
                 agent = agent.replace(model=model)

@@ -36,7 +36,8 @@ def with_commands(
 
 def sessions(
     status: Annotated[
-        str | None, Option("--status", metavar="STATUS", help="new, running, paused, finished, interrupted or failed.")
+        str | None,
+        Option("--status", metavar="STATUS", help="new, running, paused, waiting, finished, interrupted or failed."),
     ] = None,
     metadata: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="Only those with this in their metadata. May be repeated.")
@@ -62,7 +63,7 @@ def show(
     store: o.StoreUrl = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Print a session's conversation, and what it waits for."""
+    """Print a session's conversation or steps, and what it waits for."""
     with_commands(store, lambda commands: commands.show(session, after, in_full=full, as_json=as_json))
 
 
@@ -88,6 +89,37 @@ def deny(
 ) -> None:
     """Refuse a waiting call."""
     with_commands(store, lambda commands: commands.deny(session, call, every, reason, by))
+
+
+def waits(
+    session: Annotated[str | None, Argument(metavar="SESSION", help="Default: every session.")] = None,
+    store: o.StoreUrl = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """List the questions, signals and timers that runs wait for."""
+    with_commands(store, lambda commands: commands.list_waits(session, as_json=as_json))
+
+
+def answer(
+    session: o.SessionId,
+    value: Annotated[str, Argument(metavar="VALUE", help="Text, yes or no, or JSON, as the question's type needs.")],
+    wait: Annotated[str | None, Option(metavar="ID", help="The question. Not needed if only one is open.")] = None,
+    by: By = None,
+    store: o.StoreUrl = None,
+) -> None:
+    """Answer a question of a workflow or of an MCP server."""
+    with_commands(store, lambda commands: commands.answer(session, value, wait, by))
+
+
+def signal(
+    session: o.SessionId,
+    name: Annotated[str, Argument(metavar="NAME", help="As the workflow gives it to flow.receive.")],
+    value: Annotated[str | None, Argument(metavar="VALUE", help="JSON, or else text. Default: null.")] = None,
+    key: Annotated[str | None, Option("--key", metavar="KEY", help="Signals with the same key count once.")] = None,
+    store: o.StoreUrl = None,
+) -> None:
+    """Send a signal, which is kept until a workflow receives it."""
+    with_commands(store, lambda commands: commands.signal(session, name, value, key))
 
 
 def stop(session: o.SessionId, store: o.StoreUrl = None) -> None:

@@ -13,17 +13,18 @@ import msgspec
 from rich.console import RenderableType
 from rich.text import Text
 
-from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, events
+from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, Wait, events
 from perdure.cli import streams
 from perdure.cli.display import figures
 from perdure.cli.display.event_printer import EventPrinter
 from perdure.cli.display.footer import Footer
 from perdure.cli.display.paint import paint, styled
 from perdure.cli.display.prose import TypedProse, WholeProse
-from perdure.cli.inputs import read_when_ready
+from perdure.cli.inputs import read_when_ready, require_task
 from perdure.cli.opened_session import OpenedSession, Request, open_session
 from perdure.cli.options import Exit
-from perdure.cli.run_follower import RunFollower, choices_for
+from perdure.cli.person import choices_for, label_for
+from perdure.cli.run_follower import RunFollower
 from perdure.cli.streams import Lines, err, out
 from perdure.types.terminal import printable
 
@@ -35,6 +36,8 @@ async def run_once(request: Request, prompt: AgentInput | None, *, as_json: bool
     """Send a prompt or, with none, resume."""
     streams.reserve_stdout()
     async with open_session(request) as opened:
+        if prompt is not None and not opened.is_workflow:
+            require_task(prompt)
         if prompt is not None or opened.session.status != "finished":
             await opened.load_model()
         one_shot = OneShot(opened, as_json=as_json)
@@ -131,11 +134,11 @@ class OneShot:
         self._has_answered = True
         self._footer.show_above(block, out)
 
-    async def _ask(self, call: PendingCall) -> str | None:
-        self._footer.show_above(styled(f"  {choices_for(call)}", "dim"))
+    async def _ask(self, asked: PendingCall | Wait) -> str | None:
+        self._footer.show_above(styled(f"  {choices_for(asked)}", "dim"))
         termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the question does not answer it
         while True:
-            err.write(paint(Text("  Allow?", "bold"), err)[0] + " ")
+            err.write(paint(Text(f"  {label_for(asked)}", "bold"), err)[0] + " ")
             line = ""
             try:
                 line = (await read_when_ready()).decode(errors="replace")
@@ -148,8 +151,8 @@ class OneShot:
         session, hints = self._opened.session, self._opened.hints
         self._footer.clear()
         if self._as_json:
-            pending = msgspec.to_builtins(session.pending)
-            result = {"status": output.status, "output": output.to_dict(), "pending": pending}
+            still_open = msgspec.to_builtins({"pending": session.pending, "waits": session.waits})
+            result = {"status": output.status, "output": output.to_dict(), **still_open}
             self._take(AgentEvent("result", result, source=self._opened.agent.name))
         elif self._holds_answer and output.status == "finished" and (answer := output.to_text()):
             answer = answer.removesuffix("\n") + "\n"
@@ -163,8 +166,10 @@ class OneShot:
                 streams.complain(f"{output.content.value.rstrip('.')}. To try again: {hints.command('resume')}")
                 if output.token_usage is None:
                     return Exit.FAILED
-            case "paused" | "finished" if session.pending or output.status == "paused":
-                streams.tell("\n".join(hints.to_decide(session.pending)))
+            case "paused" | "waiting" | "finished" if output.status != "finished" or session.pending or session.waits:
+                streams.tell("\n".join(hints.to_go_on(session.pending, session.waits)))
+            case "interrupted" if self._opened.is_workflow:
+                streams.tell("Interrupted. A stopped workflow cannot go on, and a new run takes every step anew.")
             case "interrupted":
                 streams.tell(f"Interrupted. Go on with: {hints.command('resume')}")
         facts = [f"{output.token_usage.total_tokens:,} tokens"] if output.token_usage else []

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure import Agent, AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session
-from perdure.cli import builtin, remembered
+from perdure import Agent, AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session, Workflow
+from perdure.cli import builtin, remembered, whose_run
 from perdure.cli.hints import Hints
 from perdure.cli.launch import Launch
 from perdure.cli.loading import existing_store_url, store_url
@@ -37,12 +37,16 @@ class OpenedSession:
     request: Request
     allowed: set[str] = field(default_factory=set)  # tools that need no more asking in this process
     launch: Launch = field(init=False)
-    agent: Agent[Any, Any] = field(init=False)
+    agent: Agent[Any, Any] | Workflow[Any, Any] = field(init=False)
     session: Session[Any, Any] = field(init=False)
 
     @property
     def model_name(self) -> str:
-        return model_id(self.agent.model)
+        return model_id(self.agent.model) if isinstance(self.agent, Agent) else "that of each of its agents"
+
+    @property
+    def is_workflow(self) -> bool:
+        return isinstance(self.agent, Workflow)
 
     @property
     def folder(self) -> str:
@@ -62,7 +66,7 @@ class OpenedSession:
         agent = launch.build()
         session = await self.runtime.session(agent, session_id, approve=self._approve)
         # An edit in the journal can name a model. It stands only where no option has chosen one.
-        if launch.model and session.config and session.config.model != agent.config.model:
+        if launch.model and isinstance(agent, Agent) and session.config and session.config.model != agent.config.model:
             async with session.edit() as draft:
                 draft.model = agent.config.model
         self.launch, self.agent, self.session = launch, agent, session
@@ -79,7 +83,7 @@ class OpenedSession:
 
     async def load_model(self) -> None:
         """A local model draws its own progress bars, so it is loaded while nothing else is drawn."""
-        if load := getattr(self.agent.model, "load", None):
+        if isinstance(self.agent, Agent) and (load := getattr(self.agent.model, "load", None)):
             await load()
 
     async def drop_if_unused(self) -> None:
@@ -97,21 +101,28 @@ async def open_session(request: Request) -> AsyncIterator[OpenedSession]:
     if request.latest and request.session_id is not None:
         raise ConfigError("Give --continue or --session, not both.")
     url = (existing_store_url if request.must_exist or request.latest else store_url)(request.store)
-    async with Runtime(url, grace=_GRACE_SECONDS) as runtime:
-        session_id = await _latest(runtime, request.launch) if request.latest else request.session_id
-        launch = request.launch
-        if session_id is not None:
-            try:
-                launch = _launch_for(await runtime.open(session_id), request)
-            except NotFoundError:
-                if request.must_exist:
-                    raise
+    session_id, launch = await _session_and_launch(url, request)
+    async with Runtime(url, deps=launch.settled().deps_factory(), grace=_GRACE_SECONDS) as runtime:
         opened = OpenedSession(runtime, request)
         await opened.switch_to(session_id, launch)
         try:
             yield opened
         finally:
             await opened.drop_if_unused()
+
+
+async def _session_and_launch(url: str, request: Request) -> tuple[str | None, Launch]:
+    """These are read first, since a runtime is made with its `deps`, which the session may remember."""
+    if request.session_id is None and not request.latest:
+        return None, request.launch
+    async with Runtime(url) as runtime:
+        session_id = await _latest(runtime, request.launch) if request.session_id is None else request.session_id
+        try:
+            return session_id, await _launch_for(await runtime.open(session_id), request)
+        except NotFoundError:
+            if request.must_exist:
+                raise
+            return session_id, request.launch
 
 
 async def _latest(runtime: Runtime, launch: Launch) -> str:
@@ -121,12 +132,12 @@ async def _latest(runtime: Runtime, launch: Launch) -> str:
     return max(found, key=lambda info: info.updated_ms).id
 
 
-def _launch_for(session: Session[Any, Any], request: Request) -> Launch:
+async def _launch_for(session: Session[Any, Any], request: Request) -> Launch:
     given = request.launch
     if earlier := remembered.trusted(session.id, session.metadata):
         return given.over(earlier)
-    name = session.info.agent
-    is_builtin, has_work = name == builtin.NAME, session.status in ("running", "paused", "failed")
+    name = await whose_run.needed_by(session) or session.info.agent
+    is_builtin, has_work = name == builtin.NAME, session.status in ("running", "paused", "waiting", "failed")
     is_told = bool(given.model or given.workspace)
     if given.agent or (is_builtin and not has_work) or (is_told and (is_builtin or not has_work)):
         return given

@@ -110,8 +110,8 @@ def settle(
 ) -> None:
     """Record what became of a call whose outcome is unknown."""
     from perdure.cli.loading import user_name
-    from perdure.cli.session_commands import json_or_text
     from perdure.cli.streams import tell
+    from perdure.cli.typed_values import json_or_text
 
     async def work(runtime: Runtime) -> None:
         value = None if result is None else json_or_text(result)

@@ -11,6 +11,7 @@ class Exit(IntEnum):
     FAILED = 1
     USAGE = 2
     PAUSED = 3
+    WAITING = 4
     INTERRUPTED = 130
 
 
@@ -23,9 +24,7 @@ StoreUrl = Annotated[
         help="FILE.db, sqlite:///FILE or postgresql://HOST/DATABASE. Default: PERDURE_STORE, else your data folder.",
     ),
 ]
-AgentName = Annotated[
-    str | None, Option("--agent", "-a", metavar="MODULE:NAME", help="Your own Agent, in place of the built-in one.")
-]
+AgentName = Annotated[str | None, Option("--agent", "-a", metavar="MODULE:NAME", help="Your own Agent or workflow.")]
 ModelName = Annotated[
     str | None,
     Option("--model", "-m", metavar="PROVIDER:NAME", help="Default: PERDURE_MODEL, else a small local model."),

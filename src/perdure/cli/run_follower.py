@@ -1,24 +1,27 @@
-"""`RunFollower`: following a session's runs to their end, and asking a person for decisions if one is there."""
+"""`RunFollower`: following a session's runs to their end, or until they must wait."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from typing import Any
 
-from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, Run, RunError, SessionError
+from perdure import (
+    AgentError,
+    AgentEvent,
+    AgentInput,
+    AgentOutput,
+    ConfigError,
+    Run,
+    RunError,
+)
+from perdure.cli import whose_run
 from perdure.cli.display.event_printer import EventPrinter
-from perdure.cli.loading import user_name
 from perdure.cli.opened_session import OpenedSession
-from perdure.events import BackgroundStarted, RunEnded, RunStarted
-from perdure.workspace.preview import preview_of
+from perdure.cli.person import Ask, Person
+from perdure.events import BackgroundStarted, RunEnded, RunStarted, WaitStarted
 
 CARRY_ON = "Carry on from where you stopped."
 _POLL_SECONDS = 0.25
-
-Ask = Callable[[PendingCall], Awaitable[str | None]]  # gives what was typed, or None if nobody is there
-
-
-def choices_for(call: PendingCall) -> str:
-    return f"y: yes · n: no{'' if call.is_repeat else f' · a: always allow {call.name}'} · or say what to do instead"
 
 
 class RunFollower:
@@ -26,57 +29,73 @@ class RunFollower:
         self, opened: OpenedSession, printer: EventPrinter, take: Callable[[AgentEvent], None], ask: Ask | None
     ) -> None:
         self.is_busy = False
-        self._opened, self._printer, self._take, self._ask = opened, printer, take, ask
+        self._opened, self._printer, self._take = opened, printer, take
+        self._person = Person(opened, printer, ask)
         self._own: Run[Any] | None = None  # of the prompt that we have sent
         self._is_behind = False  # it waits for an earlier run, which we are following
         self.is_stopping = False
         self._started_background: str | None = None  # the id of the latest run that has
 
     async def send(self, prompt: AgentInput) -> AgentOutput[Any]:
-        """Earlier runs, paused, crashed or queued, go first. If one stays paused, the prompt waits."""
+        """Earlier runs, parked, crashed or queued, go first. If one stays parked, the prompt waits."""
         session = self._opened.session
         self.is_stopping = False
         await session.refresh()
-        await self._opened.remember(prompt.to_text())
+        self._opened.agent.internal.prompt(prompt)  # so that arguments which do not fit leave no session behind
+        other = await whose_run.other_than_ours(session)
+        if other and session.status in ("paused", "waiting"):
+            raise self._not_ours(other)
+        if not other or session.status == "failed":  # else the session must go on remembering how to run that one
+            await self._opened.remember(prompt.to_text())
         self.is_busy, known = True, session.info.entries
         try:
             self._own = own = await session.send(prompt)
-            followed = {own.id}
-            while (
-                not self.is_stopping
-                and (earlier := await self._run_ahead_of(own, known))
-                and earlier.id not in followed
-            ):
-                followed.add(earlier.id)
-                self._is_behind = True
-                self._printer.note("An earlier run of this session goes first.")
-                if (output := await self._follow(earlier)).status == "paused":
-                    self._printer.note("The new task is stored, and waits behind it.")
-                    return output
-                self._is_behind = False
-            return await self._follow(own)
+            if (output := await self._see_earlier_runs_through(own, known)) is not None:
+                self._printer.note("The new task is stored, and waits behind it.")
+                return output
+            output = await self._follow(own)
+            if not await whose_run.other_than_ours(session):
+                await self._opened.remember(prompt.to_text())
+            return output
+        except AgentError:
+            if other and self._own is not None:
+                await self._own.withdraw()
+            raise
         finally:
             self.is_busy, self._own, self._is_behind = False, None, False
 
-    async def _run_ahead_of(self, own: Run[Any], known: int) -> Run[Any] | None:
-        """The run whose turn it is, unless ours has started since the journal had `known` entries."""
-        session = self._opened.session
-        if own.id in [event.data.run_id async for event in session.events(known) if type(event.data) is RunStarted]:
-            return None
-        return await session.resume()
+    async def _see_earlier_runs_through(self, own: Run[Any], known: int) -> AgentOutput[Any] | None:
+        """Gives the output of one that stays parked. The journal had `known` entries before ours was sent."""
+        session, followed = self._opened.session, {own.id}
+        while not self.is_stopping:
+            if own.id in [one.data.run_id async for one in session.events(known) if type(one.data) is RunStarted]:
+                break
+            if other := await whose_run.other_than_ours(session):
+                self._printer.note(f"An earlier run of {other} goes first.")
+                break
+            if (earlier := await whose_run.carry_on(session)).id in followed:
+                break
+            followed.add(earlier.id)
+            self._is_behind = True
+            self._printer.note("An earlier run of this session goes first.")
+            if (output := await self._follow(earlier)).status in ("paused", "waiting"):
+                return output
+            self._is_behind = False
+        return None
 
     async def resume(self) -> AsyncIterator[AgentOutput[Any]]:
         """The output of the unfinished run, and then of each prompt that waited behind it."""
-        session = self._opened.session
+        opened, session = self._opened, self._opened.session
         self.is_stopping = False
         await session.refresh()
-        await self._opened.remember()
-        was_stopped, last_id = session.status == "interrupted", None
+        was_stopped, last_id = session.status == "interrupted" and not opened.is_workflow, None
         if was_stopped:
             last_id = [event.data.run_id async for event in session.events() if type(event.data) is RunEnded][-1]
         self.is_busy = True
         try:
-            async for output in self._runs_after(last_id):
+            run = await self._next_run(may_take_over=opened.request.must_exist and bool(opened.request.launch.agent))
+            await opened.remember()
+            async for output in self._runs_after(last_id, run):
                 was_stopped = False
                 yield output
         finally:
@@ -90,12 +109,16 @@ class RunFollower:
             async for output in self._runs_after(self._started_background):
                 yield output
 
-    async def _runs_after(self, last_id: str | None) -> AsyncIterator[AgentOutput[Any]]:
+    async def _runs_after(self, last_id: str | None, first: Run[Any] | None = None) -> AsyncIterator[AgentOutput[Any]]:
         """Until nothing is left but to wait for a person, a timer or a signal."""
         session = self._opened.session
         while True:
             is_at_work = any(task.status == "running" for task in session.background)
-            if (run := await session.resume()).id != last_id:
+            if first is None and (other := await whose_run.other_than_ours(session)):
+                self._printer.note(f"The next run of this session is left for {other}.")
+                return
+            run, first = first or await whose_run.carry_on(session), None
+            if run.id != last_id:
                 output, last_id = await self._follow(run), run.id
                 yield output
                 if output.status != "finished" or self.is_stopping:
@@ -107,6 +130,26 @@ class RunFollower:
                 await asyncio.sleep(_POLL_SECONDS)
                 self._printer.reset()
 
+    async def _next_run(self, *, may_take_over: bool = False) -> Run[Any]:
+        """Only `perdure resume --agent` takes a run over, since there the person has named both."""
+        session = self._opened.session
+        if (other := await whose_run.other_than_ours(session)) is None:
+            return await whose_run.carry_on(session)
+        if not may_take_over:
+            raise self._not_ours(other)
+        run = await session.resume()
+        self._printer.note(f"{self._opened.agent.name} takes over the run of {other}.", "yellow")
+        return run
+
+    def _not_ours(self, other: str) -> ConfigError:
+        opened = self._opened
+        hints = replace(opened.hints, options="")
+        return ConfigError(
+            f"Session {opened.session.id!r} has an unfinished run of {other!r}, which {opened.agent.name!r} will not "
+            f"take over. Carry it on with `{hints.command('resume', '--agent', 'MODULE:NAME')}`, naming {other}, or "
+            f"end it with `{hints.command('stop')}`."
+        )
+
     async def stop(self) -> None:
         self.is_stopping = True
         is_withdrawn = self._own is not None and await self._own.withdraw()
@@ -117,10 +160,13 @@ class RunFollower:
         if self.is_stopping:
             await self.stop()
         session, seen = self._opened.session, 0
-        if session.status in ("running", "paused"):  # its calls may have been made before we came
+        if session.status in ("running", "paused", "waiting"):  # its calls may have been made before we came
             replies = (message for message in reversed(session.conversation.messages) if message.role == "assistant")
             if reply := next(replies, None):
                 self._printer.expect_calls(reply)
+        self._printer.expect_waits(session.waits)
+        self._person.forget_shown()
+        await self._person.ask_during_calls()
         while True:
             try:
                 is_replay = False
@@ -131,66 +177,16 @@ class RunFollower:
                         self._started_background = run.id
                     if not is_replay:
                         self._take(event)
+                    if type(event.data) is WaitStarted and event.data.via and not event.data.continuation:
+                        await self._person.ask_during_calls()
                 output = await run.output()
             except RunError as error:
                 return error.output
             finally:
                 self._printer.reset()
-            if output.status != "paused" or not await self._decide_all():
-                return output
-            run = await session.resume()
-
-    async def _decide_all(self) -> bool:
-        """Put each pending call to the person, and say whether none is left."""
-        session = self._opened.session
-        while pending := session.pending:
-            if self._ask is None:
-                for call in pending:
-                    await self._present(call)
-                return False
-            if not await self._decide(pending[0], self._ask):
-                return False
-        return True
-
-    async def _decide(self, call: PendingCall, ask: Ask) -> bool:
-        session, allowed = self._opened.session, self._opened.allowed
-        answer: str | None = "y"
-        if call.is_repeat or call.name not in allowed:
-            await self._present(call)
-            asking, watching = asyncio.ensure_future(ask(call)), asyncio.create_task(self._until_settled(call))
-            try:
-                done, _ = await asyncio.wait([asking, watching], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                asking.cancel()
-                watching.cancel()
-                await asyncio.wait([asking, watching])
-            if watching in done:
-                watching.result()
-                return True
-            answer = asking.result()
-        if answer is None:
-            return False
-        word = answer.strip().lower()
-        if word in ("a", "always") and not call.is_repeat:
-            allowed.add(call.name)
-        try:
-            if word in ("y", "yes", "a", "always"):
-                await session.approve(call.id, by=user_name())
-            else:
-                await session.deny(call.id, "" if word in ("n", "no") else answer.strip(), by=user_name())
-        except SessionError as error:  # someone else was first
-            self._printer.note(str(error), "yellow")
-            await session.refresh()
-        return True
-
-    async def _until_settled(self, call: PendingCall) -> None:
-        """A stop, or a decision from another process, ends the question."""
-        session = self._opened.session
-        while any(pending.id == call.id for pending in session.pending):
-            await asyncio.sleep(_POLL_SECONDS)
-            await asyncio.shield(session.refresh())
-
-    async def _present(self, call: PendingCall) -> None:
-        agent = self._opened.agent
-        preview = await preview_of(agent.tools if call.agent == agent.name else (), call.name, call.arguments)
-        self._printer.ask(call, preview, agent.name)
+            if output.status == "paused" and await self._person.decide_all() and await self._person.answer_one():
+                run = await whose_run.carry_on(session)
+                continue
+            for wait in session.waits if output.status in ("paused", "waiting") else ():
+                self._person.show_once(wait)
+            return output

@@ -8,10 +8,14 @@ from perdure.cli import options as o
 
 
 def run(
-    task: Annotated[str | None, Argument(metavar="TASK", help="What to do. Piped input is added to it.")] = None,
+    task: Annotated[
+        str | None,
+        Argument(metavar="TASK", help="What to do, or a workflow's arguments as JSON. Piped input is added to it."),
+    ] = None,
     model: o.ModelName = None,
     base_url: o.BaseUrl = None,
     agent: o.AgentName = None,
+    deps: o.Deps = None,
     session: o.SessionOption = None,
     latest: o.Continue = False,
     store: o.StoreUrl = None,
@@ -25,14 +29,19 @@ def run(
     """Do one task. The answer goes to stdout, and progress to stderr."""
     import asyncio
 
-    from perdure.cli.inputs import gather
+    from perdure.cli.inputs import gather, require_task
     from perdure.cli.launch import Launch
     from perdure.cli.oneshot import run_once
     from perdure.cli.opened_session import Request
 
-    launch = Launch(agent=agent, model=model, base_url=base_url, workspace=workspace, mcp=mcp, sandbox=sandbox)
+    launch = Launch(
+        agent=agent, deps=deps, model=model, base_url=base_url, workspace=workspace, mcp=mcp, sandbox=sandbox
+    )
     request = Request(launch=launch, store=store, session_id=session, yes=yes, latest=latest)
-    return asyncio.run(run_once(request, gather(task, files or ()), as_json=as_json))
+    prompt = gather(task, files or ())
+    if not (agent or session or latest):  # otherwise it may be a workflow that takes no arguments
+        require_task(prompt)
+    return asyncio.run(run_once(request, prompt, as_json=as_json))
 
 
 def chat(
@@ -40,6 +49,7 @@ def chat(
     model: o.ModelName = None,
     base_url: o.BaseUrl = None,
     agent: o.AgentName = None,
+    deps: o.Deps = None,
     session: o.SessionOption = None,
     latest: o.Continue = False,
     store: o.StoreUrl = None,
@@ -57,7 +67,9 @@ def chat(
     from perdure.cli.launch import Launch
     from perdure.cli.opened_session import Request
 
-    launch = Launch(agent=agent, model=model, base_url=base_url, workspace=workspace, mcp=mcp, sandbox=sandbox)
+    launch = Launch(
+        agent=agent, deps=deps, model=model, base_url=base_url, workspace=workspace, mcp=mcp, sandbox=sandbox
+    )
     request = Request(launch=launch, store=store, session_id=session, yes=yes, latest=latest)
     return asyncio.run(open_chat(request, task, [attachment(path) for path in files or ()]))
 
@@ -67,6 +79,7 @@ def resume(
     model: o.ModelName = None,
     base_url: o.BaseUrl = None,
     agent: o.AgentName = None,
+    deps: o.Deps = None,
     store: o.StoreUrl = None,
     workspace: o.Workspace = None,
     mcp: o.McpFile = None,
@@ -74,7 +87,7 @@ def resume(
     yes: o.Yes = False,
     as_json: o.AsJson = False,
 ) -> int:
-    """Go on after a pause, a crash, a failure or a stop.
+    """Go on after a pause, a wait, a crash, a failure or a stop.
 
     A session that `run` or `chat` made remembers its options, all but --yes.
     """
@@ -84,7 +97,9 @@ def resume(
     from perdure.cli.oneshot import run_once
     from perdure.cli.opened_session import Request
 
-    launch = Launch(agent=agent, model=model, base_url=base_url, workspace=workspace, mcp=mcp, sandbox=sandbox)
+    launch = Launch(
+        agent=agent, deps=deps, model=model, base_url=base_url, workspace=workspace, mcp=mcp, sandbox=sandbox
+    )
     request = Request(launch=launch, store=store, session_id=session, yes=yes, must_exist=True)
     return asyncio.run(run_once(request, None, as_json=as_json))
 

@@ -11,11 +11,12 @@ from typing import Any
 
 import msgspec
 
-from perdure import AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session, SessionInfo, events
+from perdure import AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session, SessionInfo, Wait, events
 from perdure.cli import remembered
 from perdure.cli.hints import Hints
 from perdure.cli.loading import user_name
 from perdure.cli.streams import out, tell, write_encoded_json, write_json
+from perdure.cli.typed_values import json_or_text, value_for
 from perdure.types.terminal import printable
 
 
@@ -75,6 +76,49 @@ class SessionCommands:
             await session.deny(one, reason, by=by or user_name())
             tell(f"Denied {label}.")
         self._say_what_is_next(session)
+
+    async def list_waits(self, session_id: str | None, *, as_json: bool) -> None:
+        found: list[tuple[str, Wait]] = []
+        if session_id is not None:
+            found += [(session_id, wait) for wait in (await self.runtime.open(session_id)).waits]
+        else:
+            unfinished: tuple[Any, ...] = ("paused", "waiting", "running")
+            ids = [info.id for status in unfinished async for info in self.runtime.sessions(status=status)]
+            for one in dict.fromkeys(ids):
+                with suppress(NotFoundError):  # deleted since
+                    found += [(one, wait) for wait in (await self.runtime.open(one)).waits]
+        if as_json:
+            for one, wait in found:
+                write_json(msgspec.to_builtins(wait) | {"session_id": one})
+        elif found:
+            from perdure.cli.display.waits import show_waits
+
+            show_waits(found)
+        else:
+            tell("Nothing waits for an answer, a signal or a timer.")
+
+    async def answer(self, session_id: str, text: str, wait_id: str | None, by: str | None) -> None:
+        session = await self.runtime.open(session_id)
+        questions = {wait.id: wait for wait in session.waits if wait.kind in ("question", "tool")}
+        if wait_id is None:
+            if not questions:
+                raise NotFoundError(f"No question is waiting for an answer in session {session.id!r}")
+            if len(questions) > 1:
+                listed = ", ".join(f"{wait.name!r} ({wait.id})" for wait in questions.values())
+                raise ConfigError(f"Several questions are open. Give one's id with --wait: {listed}")
+            [wait_id] = questions
+        await session.answer(wait_id, value_for(questions.get(wait_id), text), by=by or user_name())
+        tell("Answered.")
+        self._say_what_is_next(session)
+
+    async def signal(self, session_id: str, name: str, text: str | None, key: str | None) -> None:
+        session = await self.runtime.open(session_id)
+        wait = next((wait for wait in session.waits if (wait.kind, wait.name) == ("signal", name)), None)
+        await session.signal(name, None if text is None else value_for(wait, text), key=key)
+        if wait is None:
+            tell(f"Nothing waits for the signal {name!r} now, so it is kept until a workflow receives it.")
+        else:
+            tell(f"Sent. Unless a worker does, go on with: {Hints(session.id, self.store).command('resume')}")
 
     def _say_what_is_next(self, session: Session[Any, Any]) -> None:
         if session.pending:
@@ -157,12 +201,6 @@ def metadata_pair(text: str) -> tuple[str, Any]:
     if not equals:
         raise ConfigError(f"--metadata takes KEY=VALUE, not {text!r}")
     return key, json_or_text(value)
-
-
-def json_or_text(text: str) -> Any:
-    with suppress(msgspec.DecodeError):
-        return msgspec.json.decode(text)
-    return text
 
 
 def _json_object(text: str) -> dict[str, Any]:

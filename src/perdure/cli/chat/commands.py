@@ -11,7 +11,7 @@ COMMANDS = {
     "fork": ("[TURN]", "Go on in a copy, of all or of the first TURN replies"),
     "new": ("", "Start a new session"),
     "file": ("PATH", "Attach a file to the next message"),
-    "resume": ("", "Go on after a stop, a failure or a crash"),
+    "resume": ("", "Go on after a wait, a stop, a failure or a crash"),
     "help": ("", "Show the commands and keys"),
     "exit": ("", "Leave; the session is kept"),
 }

@@ -10,7 +10,7 @@ from collections.abc import Awaitable
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from perdure import AgentError, AgentEvent, PendingCall, events
+from perdure import AgentError, AgentEvent, PendingCall, Wait, events
 from perdure.cli import streams
 from perdure.cli.chat.actions import Actions
 from perdure.cli.chat.commands import COMMANDS, LEAVING, command_in, help_page, usage
@@ -22,7 +22,8 @@ from perdure.cli.display.paint import one_line, styled
 from perdure.cli.inputs import Part, prompt_of
 from perdure.cli.opened_session import OpenedSession
 from perdure.cli.options import Exit
-from perdure.cli.run_follower import RunFollower, choices_for
+from perdure.cli.person import choices_for, label_for
+from perdure.cli.run_follower import RunFollower
 from perdure.types.errors import describe
 
 _HISTORY_RUNS = 3
@@ -45,7 +46,7 @@ class Conversation:
         self._work: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[None]] = set()
         self._steering: list[str] = []  # sent, and not yet read by the model
-        self._question: tuple[PendingCall, asyncio.Future[str | None]] | None = None
+        self._question: tuple[PendingCall | Wait, asyncio.Future[str | None]] | None = None
         self._has_run = False  # one that can be steered
         self._pressed_at = -float("inf")  # Ctrl-C, with nothing for it to stop or clear
         self._exit = Exit.FINISHED
@@ -53,7 +54,7 @@ class Conversation:
     async def run(self, first: str | None) -> Exit:
         opened = self._opened
         await self._show_history()
-        self._lines += ["/resume"] if opened.session.status == "paused" and not first else []
+        self._lines += ["/resume"] if opened.session.status in ("paused", "waiting") and not first else []
         self._lines += [first] if first else []
         screen = asyncio.create_task(self._screen.run())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._screen.close)  # so raw mode is left
@@ -65,7 +66,7 @@ class Conversation:
             self._screen.print_rest()
         if opened.session.status != "new":
             streams.tell(f"\nGo on with: {opened.hints.command('chat')}")
-        return Exit.PAUSED if opened.session.status == "paused" else self._exit
+        return {"paused": Exit.PAUSED, "waiting": Exit.WAITING}.get(opened.session.status, self._exit)
 
     async def _show_history(self) -> None:
         """Say where we are, and show the end of what has been said."""
@@ -123,7 +124,7 @@ class Conversation:
         return self._status.line
 
     def box_label(self) -> tuple[str, str]:
-        return ("Allow? ", "bold ansiyellow") if self._question else ("› ", "bold ansicyan")
+        return (f"{label_for(self._question[0])} ", "bold ansiyellow") if self._question else ("› ", "bold ansicyan")
 
     # The keys.
 
@@ -201,13 +202,15 @@ class Conversation:
             await self._actions.run(*command)
         else:
             await self._follower.send(prompt_of(line, self._actions.take_attachments()))
+        if self._opened.session.status == "waiting":
+            self._printer.note("/resume goes on once that has come. A message now waits behind this run.")
         await self._status.catch_up()
 
     def _take(self, event: AgentEvent) -> None:
         self._printer.take(event)
         match event.data:
             case events.RunStarted() | events.RunResumed() | events.ModelStarted():
-                self._has_run = not self._follower.is_stopping
+                self._has_run = not (self._follower.is_stopping or self._opened.is_workflow)
             case events.RunEnded():
                 self._has_run = False
             case events.Steered():
@@ -221,9 +224,9 @@ class Conversation:
             self._question[1].set_result(line)
         self._question = None
 
-    async def _ask(self, call: PendingCall) -> str | None:
+    async def _ask(self, asked: PendingCall | Wait) -> str | None:
         answer: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        self._question = (call, answer)
+        self._question = (asked, answer)
         self._screen.refresh()
         try:
             return await answer

@@ -36,13 +36,20 @@ class Status:
 
     def update(self) -> None:
         opened = self._opened
-        size = opened.session.projection
+        cost = "cost unknown" if self._cost is None else figures.dollars(self._cost)
+        facts = [("approves all", "yellow")] if opened.request.yes else []  # first, since a narrow line loses its end
+        facts += [("sandbox", "green")] if opened.launch.sandbox else []
+        if opened.is_workflow:
+            facts += [(f"workflow {opened.agent.name}", "dim"), (opened.session.status, "dim")]
+        else:
+            facts += [(opened.model_name, "dim"), self._context()]
+        facts += [(cost, "dim")]
+        self.line = one_line(("  ", ""), *[piece for fact in facts for piece in ((" · ", "dim"), fact)][1:])
+
+    def _context(self) -> tuple[str, str]:
+        size = self._opened.session.projection
         context, style = f"context {figures.tokens(size.tokens)}", "dim"
         if size.context_window:
             context += f"/{figures.tokens(size.context_window)} ({size.tokens / size.context_window:.0%})"
             style = "yellow" if size.tokens > 0.9 * (size.compact_at or size.context_window) else "dim"
-        cost = "cost unknown" if self._cost is None else figures.dollars(self._cost)
-        facts = [("approves all", "yellow")] if opened.request.yes else []  # first, since a narrow line loses its end
-        facts += [("sandbox", "green")] if opened.launch.sandbox else []
-        facts += [(opened.model_name, "dim"), (context, style), (cost, "dim")]
-        self.line = one_line(("  ", ""), *[piece for fact in facts for piece in ((" · ", "dim"), fact)][1:])
+        return context, style

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from perdure import AgentEvent, MediaPart, Message, PendingCall, StopReason, TextPart, ToolCallPart
+from perdure import AgentEvent, MediaPart, Message, PendingCall, StopReason, TextPart, ToolCallPart, Wait
 from perdure import events as e
-from perdure.cli.display import calls, figures
+from perdure.cli.display import calls, figures, waits
 from perdure.cli.display.paint import one_line, styled
 from perdure.cli.display.prose import Prose, WholeProse
 from perdure.journal.transcript import ANSWER_TOOL, parse_arguments
@@ -53,6 +53,7 @@ class EventPrinter:
         self._in_background: dict[str, dict[str, Any]] = {}  # the arguments of each call
         self._running: dict[str, _Running] = {}
         self._previews: dict[str, ToolOutputModel | None] = {}
+        self._waits: dict[str, Wait] = {}
 
     def start_block(self) -> None:
         if self._has_shown:
@@ -74,6 +75,13 @@ class EventPrinter:
         self._previews[call.id] = preview
         self._arguments.setdefault(call.id, call.arguments)
         self.block(calls.request(call, preview, "" if call.agent == own_agent else f" of {call.agent}"))
+
+    def show_wait(self, wait: Wait) -> None:
+        self.block(waits.opened(wait))
+
+    def expect_waits(self, still_open: Iterable[Wait]) -> None:
+        """The end of a wait is shown with what it waited for, which it does not carry."""
+        self._waits |= {wait.id: wait for wait in still_open}
 
     def expect_calls(self, reply: Message) -> None:
         """A result is shown with its call's arguments, which it does not carry."""
@@ -123,7 +131,12 @@ class EventPrinter:
                 self.note(f"The guard {data.guard} denied a message, so no model reads it: {data.reason}", "yellow")
             case e.InputChecked(message=Message() as message):
                 self.note(f"A guard changed the message to: {message.text}")
-            case e.RunPaused():
+            case e.WaitStarted():
+                self.expect_waits([data.wait])
+            case e.WaitEnded() if wait := self._waits.pop(data.wait_id, None):
+                if (wait.kind, data.outcome) != ("timer", "cancelled"):  # which is how a timeout that is met ends
+                    self.block(waits.ended(wait, data, None if self._in_full else calls.RESULT_LINES))
+            case e.RunPaused() | e.RunWaiting():
                 self.reset()
             case e.RunEnded():
                 self._ended(data)
@@ -137,6 +150,8 @@ class EventPrinter:
                 self.expect_calls(data.message)
             case e.HandedOff() if data.call_id:
                 self.note(f"{caller}{data.source} handed the conversation to {data.target}.", "cyan")
+            case e.StepStarted() if data.kind != "now":
+                self._last_text, self._arguments[data.call_id] = "", data.arguments
             case e.ToolStarted() if data.name != ANSWER_TOOL:
                 self._arguments.setdefault(data.call_id, data.arguments)
                 self._running[data.call_id] = _Running(caller + data.name)

@@ -44,11 +44,13 @@ async def show_session(session: Session[Any, Any], after: int, hints: Hints, *, 
         printer.ask(call, None, info.agent)
     for task in session.background:
         printer.note(f"In the background: {task.name}, {task.status}, as session {task.session_id}")
+    for wait in session.waits:
+        printer.show_wait(wait)
     cost = await session.cost()
     facts = [session.status, f"{info.total_tokens:,} tokens", figures.dollars(cost) if cost else ""]
     printer.note(" · ".join(filter(None, [*facts, f"agent {info.agent}", f"session {session.id}"])))
-    if session.pending:
-        tell("\n".join(["", *hints.to_decide(session.pending)]))
+    if session.pending or session.waits:
+        tell("\n".join(["", *hints.to_go_on(session.pending, session.waits)]))
     elif session.status in ("running", "paused", "failed"):
         aim = "Follow it, or carry it on if no process is running it," if session.status == "running" else "Go on"
         tell(f"{aim} with: {hints.command('resume')}")

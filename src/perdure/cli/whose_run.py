@@ -1,0 +1,35 @@
+"""Which agent or workflow a session's next run needs, so that no command takes a run over by accident."""
+
+from typing import Any
+
+from perdure import Run, Session, SessionError
+from perdure.engine.sessions import requests
+from perdure.run import resume
+
+
+async def needed_by(session: Session[Any, Any]) -> str | None:
+    """The name that the unfinished, queued or failed run records. None if there is no such run."""
+    try:
+        found = await requests.run_to_resume(await session.internal.here())
+    except SessionError:  # it has had no run
+        return None
+    return None if found.is_workflow is None else found.program
+
+
+async def other_than_ours(session: Session[Any, Any]) -> str | None:
+    """That name, unless the session was opened with an agent that answers to it."""
+    name = await needed_by(session)
+    return None if name in session.internal.bound.program.names else name
+
+
+def is_due(session: Session[Any, Any]) -> bool:
+    """Whether its next run could go on now."""
+    owner = session.internal.owner
+    return (due := owner.log.due) is not None and due.has_come(owner.services.clock.now_ms())
+
+
+async def carry_on(session: Session[Any, Any]) -> Run[Any]:
+    """As `session.resume()`, except that another agent's run is only followed, and never taken over."""
+    owner = await session.internal.here()
+    found = await requests.run_to_resume(owner)
+    return await resume(session.internal.hosts, owner, found.run_id, session.internal.bound, retry=True)
