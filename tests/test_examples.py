@@ -96,3 +96,11 @@ def test_the_pipeline_publishes_once(serve, start, tmp_path):
         assert "Published" in printed(start(server, "pipeline.py", "job", "Announce it"))
     assert (tmp_path / "announcements.txt").read_text() == "Open on Sundays.\n"
     assert len(server.requests) == 4
+
+
+def test_a_claim_is_killed_in_its_wait_and_repeats_nothing(serve, start):
+    assert printed(start(serve(), "claim_survives_a_kill.py")).splitlines() == [
+        "First worker:  killed (status -9) while the claim was waiting.",
+        "Second worker: Settled A17, receipt r-81.",
+        "In all:        asked the model, refunded 4500 cents for A17.",
+    ]

@@ -104,9 +104,9 @@ def test_deps_are_remembered_and_must_be_given_where_they_are_not(perdure, tmp_p
     perdure("run", "-a", "claims:whoami", "--deps", "claims:deps", "-s", "s", status=4)
     perdure("signal", "s", "go")
     perdure("import", "--id", "copy", input=perdure("export", "s").stdout)
-    assert perdure("resume", "s", cwd=tmp_path).stdout == '"deps of s"\n'
+    assert perdure("resume", "s", cwd=tmp_path).stdout == "deps of s\n"
     assert "--deps" in perdure("resume", "copy", "-a", "claims:whoami", status=2).stderr
-    assert perdure("resume", "copy", "--deps", "claims:deps").stdout == '"deps of copy"\n'
+    assert perdure("resume", "copy", "--deps", "claims:deps").stdout == "deps of copy\n"
 
 
 def test_only_resume_with_an_agent_takes_a_run_over(perdure):
@@ -117,7 +117,7 @@ def test_only_resume_with_an_agent_takes_a_run_over(perdure):
         refused = perdure(command, "Hello", "-s", "s", "-a", "shop:other", "--yes", status=2)
         assert "unfinished run of 'shop'" in refused.stderr
     perdure("approve", "s")
-    assert "shop" in perdure("run", "Hello", "-s", "s", "-a", "shop:other", "--yes", status=2).stderr
+    assert "'shop'" in perdure("run", "Hello", "-s", "s", "-a", "shop:other", "--yes", status=1).stderr
     assert not (perdure.folder / "refunded").exists()
     assert "other takes over the run of shop" in perdure("resume", "s", "-a", "shop:other", status=3).stderr
     assert perdure("resume", "s", "--yes").stdout == "Refunded.\n"

@@ -146,7 +146,6 @@ class Person:
 
     async def _present(self, call: PendingCall) -> None:
         agent = self._opened.agent
-        preview = await preview_of(
-            agent.tools if isinstance(agent, Agent) and call.agent == agent.name else (), call.name, call.arguments
-        )
+        tools = agent.tools if isinstance(agent, Agent) and call.agent == agent.name else ()
+        preview = await preview_of(tools, call.name, call.arguments)
         self._printer.ask(call, preview, agent.name)

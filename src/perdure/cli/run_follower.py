@@ -5,15 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any
 
-from perdure import (
-    AgentError,
-    AgentEvent,
-    AgentInput,
-    AgentOutput,
-    ConfigError,
-    Run,
-    RunError,
-)
+from perdure import AgentError, AgentEvent, AgentInput, AgentOutput, ConfigError, Run, RunError
 from perdure.cli import whose_run
 from perdure.cli.display.event_printer import EventPrinter
 from perdure.cli.opened_session import OpenedSession

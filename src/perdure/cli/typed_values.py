@@ -26,6 +26,5 @@ def value_for(wait: Wait | None, text: str) -> Any:
     if "boolean" in types and "string" not in types:
         return _YES_AND_NO.get(text.strip().lower(), json_or_text(text))
     value = json_or_text(text)
-    return (
-        text if "string" in types and types <= {"string", "null"} and (value is not None or len(types) == 1) else value
-    )
+    is_text = types == {"string"} or (types == {"string", "null"} and value is not None)
+    return text if is_text else value
