@@ -52,6 +52,8 @@ async def replay(
     if not ignored <= set(get_args(Aspect)):
         raise ConfigError(f"ignore takes 'instructions' and 'arguments', not {ignore!r}")
     stored = await _stored(recording)
+    if not isinstance(agent, Agent) or any(getattr(entry, "is_workflow", False) for entry in stored.entries):
+        raise ConfigError("replay is for the sessions of agents. Test a workflow with SimulatedRuntime.")
     if not (runs := read_runs(stored.entries)):
         raise ConfigError("The recording holds no run, so there is nothing to replay")
     model, outputs = RecordedModel(), []
