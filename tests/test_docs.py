@@ -1,10 +1,12 @@
-"""Every Python block of the manual runs, and every link in it leads somewhere."""
+"""Every Python block of the manual runs, its whole programs print what it shows, and its links lead somewhere."""
 
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -13,6 +15,8 @@ from tests.support.needs import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("benchmarks/**/*.md")])
 BLOCK = re.compile(r"^```python( no-run)?\n(.*?)^```", re.MULTILINE | re.DOTALL)
+IN_WHOLE_FILES = [ROOT / "README.md", ROOT / "docs/tutorial.md"]
+IN_BLOCKS = [page for page in PAGES if BLOCK.search(page.read_text()) and page not in IN_WHOLE_FILES]
 RUNNER = """
 import ast, asyncio, json, sys, types
 
@@ -50,7 +54,7 @@ def obliging(body):
     return "Here is an answer."
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=name_of)
+@pytest.mark.parametrize("page", IN_BLOCKS, ids=name_of)
 def test_the_code_runs(page, serve, tmp_path):
     text, server = page.read_text(), serve(obliging)
     blocks = [
@@ -67,6 +71,34 @@ def test_the_code_runs(page, serve, tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", IN_WHOLE_FILES, ids=name_of)
+def test_the_programs_print_what_is_shown(page, tmp_path, private_data_folder):
+    """Each block is saved under the name on its first line, and the console's commands are typed into one shell."""
+    text, script, expected = page.read_text(), [], []
+    for _, source in BLOCK.findall(text):
+        (tmp_path / re.match(r"# (\w+\.py)\n", source)[1]).write_text(source)
+    for console in re.findall(r"(?ms)^```console\n(.*?)^```", text):
+        for command, output in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", console):
+            status = re.search(r"# exits with (\d+)", command)
+            script += [command, 'echo "status $?"']
+            expected += [*output.splitlines(), f"status {status[1] if status else 0}"]
+    with subprocess.Popen(
+        ["bash", "-c", "\n".join([*script, "wait"])],
+        env=os.environ | {"PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]},
+        cwd=tmp_path,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as shell:
+        try:
+            printed, _ = shell.communicate(timeout=180)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    assert expected and printed.splitlines() == expected
 
 
 def anchors(page):
