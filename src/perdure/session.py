@@ -160,16 +160,7 @@ class Session(Generic[Output, Deps]):
 
         A run of another agent is taken over by this one, and its approvals are asked again.
         """
-        owner, caller = await self.internal.here(), self.internal.bound
-        run_id, name, is_workflow = await requests.run_to_resume(owner)
-        if is_workflow not in (None, caller.program.kind == "workflow"):
-            raise ConfigError(
-                f"The run in session {self.id!r} is that of {name!r}, and an agent and a workflow cannot take over "
-                "each other's runs. Open the session with that one, or interrupt the run."
-            )
-        if owner.log.state.background and not owner.is_remote:
-            await background.conversation_of(owner).adopt(caller)
-        return await resume(self.internal.hosts, owner, run_id, caller, retry=True, takes_over=True)
+        return await resume_next(self.internal, takes_over=True)
 
     async def steer(self, input: object, *, key: str | None = None) -> None:
         """Add a message, which the model reads at the next turn boundary: in this run, or else in the next.
@@ -304,6 +295,20 @@ class Session(Generic[Output, Deps]):
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r}: {self.status}>"
+
+
+async def resume_next(handle: Handle, *, takes_over: bool) -> Run[Any]:
+    """Without `takes_over`, another agent's run is only followed."""
+    owner, caller = await handle.here(), handle.bound
+    run_id, name, is_workflow = await requests.run_to_resume(owner)
+    if is_workflow not in (None, caller.program.kind == "workflow"):
+        raise ConfigError(
+            f"The run in session {owner.id!r} is that of {name!r}, and an agent and a workflow cannot take over "
+            "each other's runs. Open the session with that one, or interrupt the run."
+        )
+    if owner.log.state.background and not owner.is_remote:
+        await background.conversation_of(owner).adopt(caller)
+    return await resume(handle.hosts, owner, run_id, caller, retry=True, takes_over=takes_over)
 
 
 def _text(value: object, name: str) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from perdure import Run, Session, SessionError
 from perdure.engine.sessions import requests
-from perdure.run import resume
+from perdure.session import resume_next
 
 
 async def needed_by(session: Session[Any, Any]) -> str | None:
@@ -30,6 +30,4 @@ def is_due(session: Session[Any, Any]) -> bool:
 
 async def carry_on(session: Session[Any, Any]) -> Run[Any]:
     """As `session.resume()`, except that another agent's run is only followed, and never taken over."""
-    owner = await session.internal.here()
-    found = await requests.run_to_resume(owner)
-    return await resume(session.internal.hosts, owner, found.run_id, session.internal.bound, retry=True)
+    return await resume_next(session.internal, takes_over=False)
