@@ -44,6 +44,7 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner),
     max_leaves=6,
 )
+HI = {"id": "hi", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
 ROLES = st.sampled_from(["user", "user", "assistant", "system", "tool"])
 MESSAGES = st.lists(st.fixed_dictionaries({"id": WORDS, "role": ROLES, "content": VALUES}), min_size=1, max_size=3)
 
@@ -58,6 +59,11 @@ def test_odd_conversations_are_run_or_refused(serve, start):
         for path, body in [
             ("/v1/chat/completions", {"model": "agent", "messages": messages}),
             ("/v1/ag-ui/agent", {"threadId": str(thread), "runId": messages[0]["id"], "messages": messages}),
+            (
+                "/v1/ai-sdk/agent",
+                {"id": str(thread), "messages": [one | {"parts": [one["content"]]} for one in messages]},
+            ),
+            ("/v1/ai-sdk/agent", {"id": str(thread), "messages": [HI], "tools": {"a": {"inputSchema": messages[0]}}}),
             (f"{session}/runs", {"input": messages[0]["content"]}),
         ]:
             response = client.post(path, content=json.dumps(body), headers={"content-type": "application/json"})

@@ -140,13 +140,14 @@ class Translator:
         return _outline(self._messages_of(item)) == _outline(list(filter(None, theirs)))
 
     def _messages(self, items: Sequence[Item]) -> list[ui.Message]:
-        """With the client's own system messages, and those of its user's that are still on their way."""
+        """With the client's own system messages, and the user's that are still on their way."""
         held, known = self._request.messages, {item.id for item in self._thread.items}
+        queued = [Item(id, (0, 0), one.message) for id, one in self._thread.queued.items() if id not in known]
         unread = {one.id for one in takewhile(lambda one: one.id not in known, reversed(held))}
-        unread |= self._thread.queued.keys() - known
+        unread -= self._thread.queued.keys()
         return [
             *(one for one in held if one.role in ("system", "developer")),
-            *(message for item in items for message in self._messages_of(item)),
+            *(message for item in (*items, *queued) for message in self._messages_of(item)),
             *(one for one in held if one.role == "user" and one.id in unread),
         ]
 
