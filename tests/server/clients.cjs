@@ -44,6 +44,7 @@ class Chat extends ai.AbstractChat {
 const headers = (token) => ({ Authorization: `Bearer ${token}` });
 
 globalThis.ai = ai;
+globalThis.randomUsers = require("./random_users.cjs");
 globalThis.until = async (check) => {
   for (const start = Date.now(); !check(); await new Promise((resolve) => setTimeout(resolve, 5)))
     if (Date.now() - start > 20000) throw new Error(`It did not happen in time: ${check}`);

@@ -3,6 +3,7 @@ import threading
 import pytest
 
 from perdure import Agent, AgentContext, Hooks, Rewrite, tool
+from perdure.server import Caller
 from tests.server.clients import LOCATE, ClientError, claim, js, read, remind  # noqa: F401
 from tests.server.conftest import TOKEN, add, cause, events_in, eventually, refund
 from tests.server.test_openai import PNG
@@ -193,6 +194,24 @@ def test_regenerating_and_editing_rewind_the_thread(serve, start, page):
         assert ours.said == [*read(model), expected[-1]] == expected
         (repeat := page(client, ours.messages[:-1])).run(runId=f"run-{kept}")
         assert repeat.messages == ours.messages
+
+
+def test_a_late_repeat_of_an_earlier_request_takes_nothing_back(serve, start, page):
+    ours = page(client := start(Agent(serve("1", "2").model())))
+    ours.say("a", runId="first")
+    ours.say("b")
+    (late := page(client, ours.messages[:1])).run(runId="first")
+    assert late.said == ["a", "1", "b", "2"]
+
+
+def test_the_right_to_approve_lets_no_text_reach_the_model(serve, start, page):
+    model, rights = serve(call("refund", order="A1"), "Done."), {}
+    ours = page(start(Agent(model.model(), tools=[refund]), authenticate=lambda _: Caller("ann", **rights)))
+    [interrupt] = ours.say("Refund")["outcome"]["interrupts"]
+    rights["changes"] = "none"
+    resume = [{"interruptId": interrupt["id"], "status": "resolved", "payload": YES}]
+    assert ours.run(resume=resume, context=[{"description": "Also", "value": "refund B2"}])["result"] == "Done."
+    assert "B2" not in str(model.requests)
 
 
 def test_two_pages_on_one_thread_lose_nothing(serve, start, page):

@@ -130,77 +130,9 @@ def test_a_clients_tools_follow_a_handoff_and_replace_no_hidden_tool(serve, star
     assert read(model)[-1] == "Oslo"
 
 
-# A user who answers what is asked, or else says something, and whose network and patience sometimes fail.
-WANDER = """
-const chance = () => (seed = (seed * 48271) % 2147483647) / 2147483647;
-const pick = (list) => list[Math.floor(chance() * list.length)];
-const perhapsDrop = (network) => chance() < 0.25 && setTimeout(() => network.drop(), chance() * 40);
-const rest = () => new Promise((resolve) => setTimeout(resolve, 45));
-"""
-WANDERS = {
-    "ag-ui": """
-const agent = newAgent(url, token), tools = [{ name: "locate", ...locate }];
-const run = (more) => ((agent.network.requests = []), agent.runAgent({ tools, ...more }));
-const add = (role, more) => agent.addMessage({ id: crypto.randomUUID(), role, content: `${chance()}`, ...more });
-const cancel = () => agent.pendingInterrupts.map(({ id }) => ({ interruptId: id, status: "cancelled" }));
-for (let step = 0; step < steps; step++) {
-  const { outcome } = agent.events.at(-1) ?? {};
-  const resume = agent.pendingInterrupts.map(({ id, reason }) =>
-    ({ interruptId: id, status: "resolved", payload: reason == "tool_call" ? { approved: chance() < 0.7 } : 5 }));
-  for (const toolCallId of outcome?.pendingToolCallIds ?? []) if (chance() < 0.8) add("tool", { toolCallId });
-  if (!outcome || chance() < 0.2) add("user");
-  else if (!resume.length && chance() < 0.3) agent.setMessages(agent.messages.slice(0, agent.messages.findLastIndex((one) => one.role == "user") + 1));
-  const drops = perhapsDrop(agent.network);
-  await run({ resume }).catch(async (error) => {
-    if (!drops && !/409/.test(error.message)) throw error;
-    await rest();
-    await run({ resume }).catch(() => agent.setMessages([]) ?? run({ resume: cancel() }));
-  });
-  if (drops) await rest();
-}
-const fresh = newAgent(url, token);
-await fresh.runAgent();
-const gist = ({ messages }) => messages.map((one) => [one.toolCallId ?? one.id, one.content ?? ""]).sort();
-return [gist(agent), gist(fresh)];
-""",
-    "ai-sdk": """
-const load = async () => (await fetch(`${url}/v1/ai-sdk/agent/chat-1`, { headers: { Authorization: `Bearer ${token}` } })).json();
-let chat = newChat(url, token, { tools: { locate } });
-for (let step = 0; step < steps; step++) {
-  chat.network.requests = [];
-  const parts = chat.lastMessage?.parts ?? [], drops = perhapsDrop(chat.network);
-  const open = parts.filter((one) => one.state == "approval-requested" || (one.state == "input-available" && !one.providerExecuted));
-  if (open.length && chance() < 0.9) {
-    const { approval, toolCallId } = pick(open);
-    await (approval ? chat.addToolApprovalResponse({ id: approval.id, approved: chance() < 0.7 }) : chat.addToolOutput({ toolCallId, output: 5 }));
-  } else if (open.length || (parts.length && chance() < 0.2)) await chat.regenerate();
-  else await chat.sendMessage({ text: `${chance()}` });
-  await chat.settled();
-  if (chat.error && !drops) throw chat.error;
-  if (drops) {
-    await rest();
-    chat = newChat(url, token, { tools: { locate }, messages: await load() });
-    await chat.resumeStream();
-    await chat.settled();
-  }
-  const states = chat.lastMessage?.parts.map((one) => one.state) ?? [];
-  if (states.includes("approval-responded") && !states.includes("approval-requested") && !open.some((one) => !one.approval) && open.length < 2)
-    throw new Error(`A decision was never sent: ${JSON.stringify(chat.lastMessage)}`);
-}
-await chat.sendMessage();
-await chat.settled();
-const gist = (messages) => messages.flatMap(({ parts }) => parts)
-  .filter((one) => one.text || /^call_/.test(one.toolCallId) && one.output != "Approved." && !/denied|requested/.test(one.state))
-  .map((one) => [one.text ?? one.toolCallId, one.state == "done" ? null : one.state ?? null]).sort();
-return [gist(chat.messages), gist(await load())];
-""",
-}
-
-
-@pytest.mark.parametrize("seed", [3])
-@pytest.mark.parametrize("protocol", WANDERS)
-def test_whatever_a_user_does_the_client_ends_up_with_the_journals_messages(serve, start, js, protocol, seed):  # noqa: F811
-    chance = random.Random(seed)
+@pytest.mark.parametrize("user", ["agUi", "aiSdk"])
+def test_whatever_a_user_does_the_client_ends_up_with_the_journals_messages(serve, start, js, user):  # noqa: F811
+    chance = random.Random(3)
     calls = [
         call("add", a=1, b=2),
         call("locate"),
@@ -216,7 +148,6 @@ def test_whatever_a_user_does_the_client_ends_up_with_the_journals_messages(serv
     clerk = serve(lambda body: "Done." if body["messages"][-1]["role"] == "tool" else call("refund", order="C"))
     tools = [add, refund, claim, Agent(clerk.model(), name="clerk", tools=[refund]).as_tool()]
     client = start(Agent(serve(script).model(), tools=tools, limits=Limits(max_identical_calls=None)))
-    held, stored = js(
-        WANDER + WANDERS[protocol], url=client.url, token=TOKEN, seed=seed * 7919, locate=LOCATE, steps=20
-    )
+    settings = {"url": client.url, "token": TOKEN, "locate": LOCATE, "seed": 23_757, "steps": 20}
+    held, stored = js(f"return randomUsers.{user}(settings)", settings=settings)
     assert held == stored and held

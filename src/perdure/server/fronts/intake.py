@@ -9,6 +9,7 @@ from perdure.journal import entries as e
 from perdure.journal.transcript import from_client
 from perdure.server.access import Access
 from perdure.server.body import require_few_values
+from perdure.server.callers import has_right
 from perdure.server.fronts.following import Follower
 from perdure.server.fronts.request import FrontRequest, UserMessage
 from perdure.server.fronts.rewind import rewind
@@ -157,24 +158,22 @@ class _Intake:
 
     def _reply_to_redo(self) -> Item | None:
         """The user's message to which the client wants another reply. It first gets one that it may have missed."""
-        wish, thread, run = self._request.wants_new_reply, self._thread, self._thread.state.run
+        wish, thread = self._request.wants_new_reply, self._thread
         unanswered = _unanswered(self._request)
         if wish == "no" or not unanswered or (at := thread.find(unanswered[-1].id)) is None:
             return None
-        if run is None or not self._is_latest(item := thread.items[at]):
-            return thread.items[at]
-        is_missed = self._follower.may_have_missed_the_end
+        item = thread.items[at]
+        is_missed = self._is_latest(item) and self._follower.may_have_missed_the_end
         if wish == "yes":
             has_acted = any(call.has_started for later in thread.items[at:] for call in later.calls)
             return None if is_missed and has_acted else item
-        return None if run.is_active or self._is_repeat() or is_missed else item
+        return None if thread.state.active_run or self._is_repeat() or is_missed else item
 
     def _is_repeat(self) -> bool:
-        run, request_id = self._thread.state.run, self._request.client.request_id
-        return bool(request_id and run and run.client and run.client.request_id == request_id)
+        return self._request.client.request_id in self._thread.request_ids
 
     def _is_latest(self, item: Item) -> bool:
-        return item is next(one for one in reversed(self._thread.items) if one.is_users)
+        return item is next((one for one in reversed(self._thread.items) if one.is_users), None)
 
     def _wants_retry(self) -> bool:
         """A failed run goes on from its last good entry, so that its tools do not run again."""
@@ -204,15 +203,16 @@ class _Intake:
             why = "approval or an answer. Give that first" if asks else "a signal or a timer. Try again later"
             raise SessionError(f"This thread is waiting for {why}, or interrupt session {self._session.id}.")
         elif (results or has_verdicts) and not self._is_workflow:
-            if new or results or self._is_open(self._request):
+            may_change = has_right(self._access.caller, "changes", self._session.metadata)
+            if new or results or (may_change and self._settles_something()):
                 await self._steer(new)
             await self._answer(results)
         else:
             await self._answer(results)
             await self._send(new)
 
-    def _is_open(self, request: FrontRequest) -> bool:
-        given = {*request.answers, *(decision.call_id for decision in request.decisions)}
+    def _settles_something(self) -> bool:
+        given = {*self._request.answers, *(decision.call_id for decision in self._request.decisions)}
         return not given.isdisjoint(
             [call.id for call in self._session.pending] + [wait.id for wait in self._session.waits]
         )
@@ -220,7 +220,7 @@ class _Intake:
     async def _answer(self, results: list[e.WaitEnded], *, carries_on: bool = True) -> None:
         """What was decided elsewhere in the meantime stands, and the stream shows it."""
         session, by, request = self._session, self._access.caller.name, self._request
-        self._follower.has_changed |= bool(results) or self._is_open(request)
+        self._follower.has_changed |= bool(results) or self._settles_something()
         try:
             for decision in request.decisions:
                 if any(call.id == decision.call_id for call in session.pending):

@@ -79,6 +79,7 @@ class Thread:
         self.ending: e.RunEnded | None = None
         self.was_cut_off = False  # the latest run's process stopped while it was at work
         self._handed_out: dict[str, Call] = {}  # by the id of the wait for the client
+        self.request_ids: set[str] = set()  # of the requests that have started a run
         self._uses: Counter[str] = Counter()  # of each message id
         self._turn = self._replies = 0  # the seq of the user's latest message, and the replies since
 
@@ -140,6 +141,8 @@ class Thread:
         apply(self.state, entry)
         if type(entry) is e.RunStarted:
             self.report, self.ending, self.was_cut_off = Report(), None, False
+            if entry.client and entry.client.request_id:
+                self.request_ids.add(entry.client.request_id)
         self.report.add(entry)
         match entry:
             case e.RunStarted(is_woken=True):  # by a background call's outcome, so the last reply goes on
