@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Depends, Query
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from perdure.ports.operations import RunInfoStatus
@@ -125,12 +125,17 @@ async def read_usage(
     return UsageReport(rows=[UsageRow.model_validate(row, from_attributes=True) for row in rows])
 
 
-@router.post("/sessions/{session}/calls/{call}/settle", status_code=204)
-async def settle(access: Checked, session: InPath, call: InPath, body: Settlement) -> None:
-    """Record what became of a call whose outcome is unknown. It takes the right to approve."""
+async def _to_settle(access: Checked, session: InPath) -> str:
+    """A dependency, so that another's session gets 404 whatever the body holds."""
     info = await access.info(session)
     access.require("approves", (await access.outermost(info) or info).metadata)
-    opened = await access.service.runtime.open(info.id)
+    return info.id
+
+
+@router.post("/sessions/{session}/calls/{call}/settle", status_code=204)
+async def settle(access: Checked, id: Annotated[str, Depends(_to_settle)], call: InPath, body: Settlement) -> None:
+    """Record what became of a call whose outcome is unknown. It takes the right to approve."""
+    opened = await access.service.runtime.open(id)
     await opened.settle(call, happened=body.happened, result=body.result, by=access.caller.name)
 
 
