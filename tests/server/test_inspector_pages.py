@@ -9,8 +9,9 @@ from typing import Literal
 from playwright.sync_api import expect
 from pydantic import BaseModel, Field
 
-from perdure import Agent, Flow, Runtime, ToolError, workflow
+from perdure import Agent, Flow, Runtime, Schedule, ToolError, background, handoff, workflow
 from perdure.server import AgentServer
+from perdure.toolsets import CodeMode
 from tests.server.browser import MARKUP, page, sign_in, status, type_in
 from tests.server.conftest import TOKEN, eventually, refund, running
 from tests.support.chat_server import Failure, Reply, call
@@ -168,7 +169,9 @@ def test_search_requests_failures_forks_and_spend(serve, start, page):
     dialog = page.get_by_role("dialog")
     expect(dialog.locator(".tiles dd:not(.hint)")).to_contain_text(["1,000", "100", "$0.0035"])
     expect(dialog).to_contain_text("Rebuilt")
-    expect(dialog.locator(".sent > b")).to_have_text(["find", "instructions", "user", "assistant", "tool"])
+    expect(dialog.locator(".sent > b")).to_have_text(
+        ["find", "instructions", "user", "assistant", "tool", "and its reply"]
+    )
     page.keyboard.press("Escape")
 
     page.get_by_role("button", name="Fork from turn 1").click()
@@ -214,3 +217,50 @@ def test_every_page_says_when_the_server_cannot_be_reached(store, page):
     expect(page.get_by_text("The server cannot be reached")).to_be_visible()
     with running(AgentServer(runtime=Runtime(store), token=TOKEN), port=int(url.rpartition(":")[2])):
         expect(page.get_by_text("The server cannot be reached")).to_be_hidden()
+
+
+def test_handoffs_background_calls_and_schedules(serve, start, page):
+    @workflow
+    async def tidy(flow: Flow) -> str:
+        return "tidied"
+
+    script = [call("transfer_to_billing"), [call("refund", order="A17"), call("wire", cents=5)], "Both have started."]
+    model = serve(lambda _: script.pop(0) if script else "It is refunded.").model()
+    billing = Agent(model, name="billing", tools=[background(refund), background(wire)])
+    triage = Agent(model, name="triage", tools=[handoff(billing)])
+    client = start(triage, schedules=[Schedule(timedelta(seconds=1), tidy, {})])
+    session = client.create(agent="triage")
+    assert client.say(session, "Refund A17")["status"] == "finished"
+    sign_in(page, client.url, session)
+    expect(page.locator(".handoff")).to_have_text("triage handed the conversation to billing")
+    expect(page.get_by_label("Message")).to_have_attribute("placeholder", "Message billing")
+    expect(page.locator('.call[data-state="background"] > summary .name')).to_have_text(["refund", "wire"])
+    expect(page.locator("#needed")).to_have_text("1")  # though the session itself has finished
+
+    tray = page.get_by_role("list", name="In the background")
+    tray.get_by_role("button", name="Approve").click()
+    expect(page.get_by_text("refund has ended in the background")).to_be_visible()
+    expect(page.get_by_text("It is refunded.")).to_be_visible()
+    expect(tray.get_by_role("listitem")).to_have_count(1)
+    tray.get_by_role("button", name="Cancel").click()
+    expect(page.locator(".banner")).to_contain_text("1 call may or may not")
+    page.keyboard.press("u")
+    expect(page.locator(".card")).to_contain_text("cents5")
+    page.get_by_role("button", name="It did not").click()
+    expect(page.locator("#needed")).to_be_empty()
+
+    page.get_by_role("link", name="Schedules").click()
+    expect(page.locator("tbody .left")).to_be_visible()
+    page.locator("tbody a").click()
+    expect(page.locator(".answer")).to_contain_text("tidied")
+
+
+def test_a_script_is_shown_with_its_calls(serve, start, page):
+    script = "for order in ['A1', 'B2']:\n    print(await refund(order=order))"
+    client = start(Agent(serve(call("run_code", code=script), "Both.").model(), tools=[CodeMode([refund])]))
+    client.say(session := client.create(), "Refund both")
+    sign_in(page, client.url, session)
+    expect(page.locator(".arguments > pre[data-language=python]")).to_have_text(script)
+    for order in ("A1", "B2"):
+        page.locator(".approval", has_text=order).get_by_role("button", name="Approve").click()
+    expect(page.locator('.nested .call[data-state="ok"] .gist')).to_have_text(["order: A1", "order: B2"])

@@ -51,6 +51,7 @@ class Query(Struct, frozen=True):
     limit: int = 100
     due_by: int | None = None  # only those that are due by this time, whether or not someone is working on them
     programs: Sequence[str] | None = None  # only those whose next run needs one of these
+    in_background: bool = False  # in place of `parent`: the unfinished background calls of any session
 
     @property
     def is_for_due_work(self) -> bool:

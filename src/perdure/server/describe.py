@@ -6,6 +6,7 @@ from contextlib import aclosing, suppress
 from msgspec.structs import asdict
 
 from perdure.events import to_json
+from perdure.journal.background import listed, unfinished
 from perdure.journal.entries import (
     Ending,
     Entry,
@@ -41,10 +42,9 @@ async def session_of(service: Service, session: AnySession) -> schemas.Session:
     ]
     await session.refresh()
     summary.status = _status(session)
-    background = [schemas.BackgroundTask(**asdict(task)) for task in session.background]
-    return schemas.Session(
-        **dict(summary), pending=_pending(session), queued=queued, waits=waits_of(session), background=background
-    )
+    shown = schemas.Session(**dict(summary), pending=_pending(session), queued=queued, waits=waits_of(session))
+    shown.background = _background(session, shown)
+    return shown
 
 
 async def run_of(service: Service, session: AnySession, run_id: str, wait: float = 0) -> schemas.Run:
@@ -110,6 +110,17 @@ def _status(session: AnySession) -> SessionStatus:
         is_asking = any(wait.kind in ("question", "tool") for wait in session.waits)
         return status if session.pending or is_asking else "running"
     return "running" if status == "waiting" and log.due and log.due.has_come(log.clock.now_ms()) else status
+
+
+def _background(session: AnySession, shown: schemas.Session) -> list[schemas.BackgroundTask]:
+    """Each with those of the session's pending calls and waits that are its own."""
+    log, found = session.internal.owner.log, []
+    for call in unfinished(log.state, log.latest_inbox).values():
+        own = {one.id for one in call.pending} | {one.wait_id for one in call.waits}
+        pending, waits = [one for one in shown.pending if one.id in own], [one for one in shown.waits if one.id in own]
+        task = listed(session.id, call, log.clock.now_ms())
+        found.append(schemas.BackgroundTask(**asdict(task), pending=pending, waits=waits))
+    return found
 
 
 def _step(record: Record) -> schemas.Step:

@@ -135,6 +135,11 @@ class WaitList(BaseModel):
     waits: list[Wait]
 
 
+class Queued(BaseModel):
+    run: str | None = Field(description="Null for steering.")
+    text: str
+
+
 class BackgroundTask(BaseModel):
     id: str
     name: str
@@ -142,20 +147,19 @@ class BackgroundTask(BaseModel):
     status: Literal["running", "paused", "waiting"]
     started_at: datetime
     session_id: str = Field(description="Of its own journal.")
+    pending: list[PendingCall]
+    waits: list[Wait]
 
 
-class Queued(BaseModel):
-    run: str | None = Field(description="Null for steering.")
-    text: str
+def _left_out_if_empty() -> Any:
+    return Field(default=[], exclude_if=lambda items: not items, description="Left out if there is none.")
 
 
 class Session(SessionSummary):
     pending: list[PendingCall]
     queued: list[Queued]
-    waits: list[Wait] = Field(default=[], exclude_if=lambda waits: not waits, description="Left out if there is none.")
-    background: list[BackgroundTask] = Field(
-        default=[], exclude_if=lambda tasks: not tasks, description="Left out if there is none."
-    )
+    waits: list[Wait] = _left_out_if_empty()
+    background: list[BackgroundTask] = _left_out_if_empty()
 
 
 class ToolResult(BaseModel):

@@ -12,6 +12,7 @@ from perdure.stores.labels import labels, tags
 
 INFO = "id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms, forked_from"
 DUE = "due_ms, due_program, due_run"
+IN_BACKGROUND = f"(parent IS NOT NULL AND due_run = '{BACKGROUND_RUN}')"  # as `sessions_in_background` has it
 SCHEDULED = f"(parent IS NULL OR due_run = '{BACKGROUND_RUN}')"  # as the index `sessions_by_due` has it
 DueColumns = tuple[int | None, str | None, str | None]
 

@@ -114,8 +114,9 @@ class _Session:
 
     def matches(self, query: Query) -> bool:
         info = self.info
+        is_in_place = self.is_scheduled if query.is_for_due_work else info.parent == query.parent
         return (
-            (self.is_scheduled if query.is_for_due_work else info.parent == query.parent)
+            (self.is_scheduled and info.parent is not None if query.in_background else is_in_place)
             and query.status in (None, info.status)
             and query.agent in (None, info.agent)
             and (query.due_by is None or (self.due is not None and self.due.has_come(query.due_by)))

@@ -34,7 +34,8 @@ export function approvalForm(call, reply) {
   const original = JSON.stringify(call.arguments, null, 2);
   editor.value = original;
 
-  const approve = action(() => {
+  const approve = action((event) => {
+    if (event.detail > 1) return; // by a double click's second half, another call may be in this place
     const changed = editor.value === original ? null : objectIn(editor.value);
     if (editor.value !== original && !changed) throw new Error("The arguments must be a JSON object.");
     return reply.approve(call.id, { arguments: changed });

@@ -2,14 +2,21 @@
 
 import { approvalForm, objectIn, settlementForm } from "./asks.js";
 import { badge, fill, h } from "./dom.js";
-import { duration, printable } from "./format.js";
-import { drawOutput, fields, text, valueOf } from "./outputs.js";
+import { duration, plural, printable } from "./format.js";
+import { code, drawOutput, fields, text, valueOf } from "./outputs.js";
 
 const LIVE_CHARACTERS = 8000;
-const LABELS = { ok: "done", unknown: "outcome unknown", rejected: "not run", paused: "needs approval" };
+const LABELS = {
+  ok: "done",
+  unknown: "outcome unknown",
+  rejected: "not run",
+  paused: "needs approval",
+  background: "in the background",
+};
 
 export class Call {
   constructor(name, written, isOpen = true) {
+    this.isScript = name === "run_code";
     this.state = h("span.state");
     this.gist = h("span.gist");
     this.arguments = h("div.arguments");
@@ -37,6 +44,10 @@ export class Call {
 
   showArguments(given) {
     const object = typeof given === "string" ? objectIn(given) : given;
+    if (this.isScript && typeof object?.code === "string") {
+      fill(this.gist, `a script of ${plural(object.code.trim().split("\n").length, "line")}`);
+      return fill(this.arguments, code(object.code.trim(), "python"));
+    }
     const pair = ([key, value]) => `${key}: ${typeof value === "string" ? value : JSON.stringify(value)}`;
     const gist = printable(object ? Object.entries(object).map(pair).join(", ") : given);
     const isAllInGist = gist.length <= 48 && !gist.includes("\n");

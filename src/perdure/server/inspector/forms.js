@@ -66,7 +66,7 @@ function builderFor(schema, { root, depth, isRequired }) {
 
 function caption({ description }, { name, isRequired }) {
   const hint = [description, !isRequired && "optional"].filter(Boolean).join(" · ");
-  return h("span.name", h("b", printable(name)), hint && h("span.hint", hint));
+  return h("span.asked", h("b", printable(name)), hint && h("span.hint", hint));
 }
 
 function labelled(schema, place, input) {

@@ -34,11 +34,11 @@ const drawUnread = coalesced(async () => {
   while (unread.size) {
     let size = 0;
     const batch = [...unread].filter(([, text], at) => at < MOST_TEXTS && (size += text.length) <= MOST_CHARACTERS);
-    const trees = await parse(batch.map(([, text]) => text)).catch(() => null);
-    if (!trees) return;
+    const trees = await parse(batch.map(([, text]) => text)).catch((error) => (error.status < 500 ? [] : null));
+    if (!trees) return; // until the server is back
     for (const [at, [element]] of batch.entries()) {
       unread.delete(element);
-      fill(element, trees[at].map(draw)).classList.add("markdown");
+      if (trees[at]) fill(element, trees[at].map(draw)).classList.add("markdown");
     }
   }
 });

@@ -5,7 +5,7 @@ import { h, showDialog, tiles } from "./dom.js";
 import { cost, duration, exact, plural, printable } from "./format.js";
 import { code, json, media, text } from "./outputs.js";
 
-const LAST = 30; // messages that are drawn at first
+const LAST = 6; // messages that are drawn at first
 
 export async function showRequest(id, seq, turn, reply) {
   const request = await get(`inspector/${sessionPath(id, "requests", seq)}`);
@@ -30,6 +30,7 @@ export async function showRequest(id, seq, turn, reply) {
     tools(request.tools),
     request.instructions && h("section.sent", h("b", "instructions"), h("div", text(request.instructions))),
     messages(request.messages),
+    h("section.sent", h("b", "and its reply"), h("div", reply.message.parts.map(part))),
   ).classList.add("wide");
 }
 

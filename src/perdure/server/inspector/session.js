@@ -2,6 +2,7 @@
 
 import { follow, get, post, remove, sessionPath } from "./api.js";
 import { replies } from "./asks.js";
+import { BackgroundTray } from "./background.js";
 import { contextPlot, Timeline } from "./charts.js";
 import { Composer } from "./composer.js";
 import { action, badge, byId, coalesced, fill, h, hasChanged, reveal, setTitle } from "./dom.js";
@@ -54,6 +55,11 @@ export class SessionView {
     this.transcript = new Transcript(session, session.parent ? {} : actions);
     const controls = { send: write("runs"), steer: write("steer"), stop: () => ask(post(path("interrupt"))) };
     this.composer = new Composer(session.id, controls);
+    this.tray = new BackgroundTray({
+      reply: actions.reply,
+      cancel: (call) => ask(remove(path("background", call))),
+      show: (call) => this.#reveal(this.transcript.elementOf(call)),
+    });
     this.bar = new WorkflowBar(this.program, { ...controls, signal: actions.reply.signal });
 
     const scroller = h(
@@ -77,7 +83,12 @@ export class SessionView {
         this.#failures,
         !session.parent && this.#deleteButton(path()),
       ),
-      h("div.talk", this.#banners, scroller, !session.parent && h("footer", this.#queue, this.#controls)),
+      h(
+        "div.talk",
+        this.#banners,
+        scroller,
+        !session.parent && h("footer", this.tray.element, this.#queue, this.#controls),
+      ),
       h(
         "aside.scrolls",
         { "aria-label": "Charts and details" },
@@ -139,7 +150,7 @@ export class SessionView {
 
   /** Another process's sub-agents and queued prompts send no event here. */
   tick() {
-    if (isActive(this.session.status) || this.session.queued.length) this.refresh();
+    if (isActive(this.session.status) || this.session.queued.length || this.session.background) this.refresh();
   }
 
   #follow() {
@@ -189,11 +200,12 @@ export class SessionView {
   }
 
   #draw() {
-    const { id, title, agent, status, parent, metadata, queued, total_tokens: tokens, cost: dollars } = this.session;
-    const { turns, compactions, spans } = this.transcript;
+    const { id, title, status, parent, metadata, queued, total_tokens: tokens, cost: dollars } = this.session;
+    const { turns, compactions, spans, holder } = this.transcript;
+    const agent = [...new Set([this.session.agent, holder ?? this.session.agent])].join(" → ");
     if (this.#closed.signal.aborted) return;
     setTitle({ subject: title || id });
-    if (hasChanged(this.#title, [title, status, tokens, dollars])) {
+    if (hasChanged(this.#title, [title, agent, status, tokens, dollars])) {
       const facts = tokens
         ? [agent, `${count(tokens)} tokens`, dollars === null ? "price unknown" : cost(dollars)]
         : [agent];
@@ -215,7 +227,8 @@ export class SessionView {
     const isWorkflow = this.program ? this.program.kind === "workflow" : this.transcript.isWorkflow;
     const controls = isWorkflow ? this.bar : this.composer;
     if (hasChanged(this.#controls, isWorkflow)) fill(this.#controls, controls.element);
-    controls.show(this.session, this.program !== undefined);
+    this.tray.draw(this.session.background ?? []);
+    controls.show({ status, agent: holder ?? agent }, this.program !== undefined);
     this.#plot.parentElement.hidden = isWorkflow && !turns.length;
     this.#drawBanners();
   }

@@ -3,8 +3,8 @@
 import { get, list, readEvents, sessionPath } from "./api.js";
 import { objectIn } from "./asks.js";
 import { Call } from "./call.js";
-import { action, coalesced, fill, h } from "./dom.js";
-import { cost, count, duration, moment, parseJson, plural } from "./format.js";
+import { action, badge, coalesced, fill, h, reveal } from "./dom.js";
+import { cost, count, duration, moment, parseJson, plural, printable } from "./format.js";
 import { prose, StreamedProse } from "./markdown.js";
 import { code, fields, media, text, valueOf } from "./outputs.js";
 import { showRequest } from "./request.js";
@@ -23,6 +23,8 @@ export class Transcript {
   isWorkflow = false; // of the latest run
   places = new Map(); // what shows each stored event, by its number, and each run, by "run:" and its id
   #unpriced = new Map(); // where each reply's cost goes, by its number
+  holder = null; // the agent that the conversation has been handed to
+  #background = new Set();
   #waits = new Map();
   #calls = new Map();
   #running = new Map();
@@ -31,10 +33,11 @@ export class Transcript {
   #reply = null; // the one that is being streamed
 
   /** `actions` has `reply` and `fork`. A sub-agent's transcript has neither. */
-  constructor({ id, entries = 0, forked_from: origin = null, created_ms: createdAt }, actions = {}) {
+  constructor({ id, entries = 0, forked_from: origin = null, created_ms: createdAt }, actions = {}, isNested = false) {
     Object.assign(this, { id, origin, createdAt });
     this.recentFrom = entries - RECENT;
     this.actions = actions;
+    this.isNested = isNested;
   }
 
   apply(event) {
@@ -60,7 +63,7 @@ export class Transcript {
   async loadChildren(signal) {
     if (!this.#calls.size) return;
     for (const { id, agent, entries } of (await list("sessions", { parent: this.id })).items) {
-      const child = this.#child(id.slice(this.id.length + 1), id, agent, entries);
+      const child = this.#child(id.slice(this.id.length + 1).replace(/^background:/, ""), id, agent, entries);
       if (!child?.element.parentElement.parentElement.open) continue; // an old call's is read when it is opened
       if (signal.aborted || (child.loadedAt === entries && !child.#running.size)) continue;
       if (child.seq < entries) await child.catchUp();
@@ -78,6 +81,10 @@ export class Transcript {
       if (dollars) this.#unpriced.get(Number(seq))?.append(` · ${cost(dollars)}`);
       this.#unpriced.delete(Number(seq));
     }
+  }
+
+  elementOf(callId) {
+    return this.#calls.get(callId)?.element;
   }
 
   /** Show where the past that a fork has inherited ends. */
@@ -100,8 +107,33 @@ export class Transcript {
     run_resumed: ({ after_crash: afterCrash }) => afterCrash && this.#note("Recovered after its process stopped"),
     steered: ({ message }, event) => this.#said("user", "Steering", message, event),
     answer_rejected: ({ message }) => this.#note("The answer was sent back", parts(message)),
-    handed_off: ({ source, target, call_id: id }) =>
-      this.#note(id ? `${source} handed the conversation to ${target}` : `The conversation is with ${target}`),
+    handed_off: ({ source, target, call_id: id, messages }) => {
+      this.holder = target;
+      const kept = messages ? `, with ${plural(messages.length, "message")} kept` : "";
+      const words = h("span", h("b", source), " handed the conversation to ", h("b", target), kept);
+      if (id) this.#add(h("p.note.handoff", words));
+    },
+    background_started: (started, event) => {
+      this.#background.add(started.call_id);
+      this.#handlers.tool_started(started, event);
+      this.#call(started).show("background");
+    },
+    background_finished: (result, event) => {
+      const { element } = this.#call(result);
+      this.#background.delete(result.call_id);
+      this.#handlers.tool_finished(result, event);
+      const show = h("button.quiet", { onclick: () => reveal(element) }, "Show");
+      this.#add(
+        h(
+          "p.note",
+          h("span", h("code", printable(result.name)), " has ended in the background"),
+          badge(result.outcome),
+          show,
+        ),
+      );
+      this.places.set(this.seq, element);
+    },
+    attempt_failed: ({ usage }) => this.#note(`${plural(usage.length, "failed request")} counted by the provider`),
     input_checked: ({ message }) => message && this.#note("A guard changed the message", parts(message)),
     input_denied: ({ guard, reason }) => this.#note(`The guard ${guard} denied a message`, text(reason)),
     answer_denied: ({ guard, reason }) => this.#note(`The guard ${guard} denied the answer`, text(reason)),
@@ -137,6 +169,7 @@ export class Transcript {
     },
     tool_output: (output) => this.#calls.get(output.call_id)?.addOutput(output.text),
     tool_finished: (result, { timestamp_ms: end }) => {
+      if (this.#background.has(result.call_id)) return; // it only says that the call has started
       this.#call(result).finish(result, this.actions.reply);
       for (const [id, { via }] of this.#waits)
         if (via === result.call_id) this.#waitEnded(id, { outcome: "cancelled" }, end);
@@ -184,8 +217,13 @@ export class Transcript {
     return this.#add(h(`section.message.${side}`, header, parts(message)));
   }
 
-  #started({ run_id: id, agent, message, is_workflow: isWorkflow }, event) {
+  #started(
+    { run_id: id, agent, message, is_workflow: isWorkflow, is_woken: isWoken, is_background: isBackground },
+    event,
+  ) {
     this.isWorkflow = isWorkflow;
+    this.isOneCall = isBackground;
+    if (isWoken || isBackground || (isWorkflow && this.isNested)) return; // a call shows what it was given
     const given = isWorkflow && objectIn(message.parts[0].text);
     const element = given
       ? this.#said("user", `Workflow ${agent}`, { parts: [] }, event, h("span", moment(event.timestamp_ms)))
@@ -194,9 +232,10 @@ export class Transcript {
     this.places.set(`run:${id}`, element);
   }
 
-  #ended({ run_id: id, status, error, answer, cause }, { timestamp_ms: at }) {
+  #ended({ run_id: id, status, error, answer, cause, final_text: words }, { timestamp_ms: at }) {
     this.dropUnfinishedReply();
-    if (answer !== null) {
+    if (words) this.#add(h("section.message.agent.answer", h("header", h("b", "Answer")), prose(words)));
+    if (answer !== null && !(this.isNested && (this.isWorkflow || this.isOneCall))) {
       const [title, value] = this.isWorkflow
         ? ["Result", valueOf(parseJson(answer))]
         : ["Answer", code(answer, "json")];
@@ -313,13 +352,15 @@ export class Transcript {
 
   #child(callId, id, agent, entries) {
     if (!this.#children.has(id) && this.#calls.has(callId)) {
-      this.#children.set(id, new Transcript({ id, entries }));
-      const link = sessionLink(id, {}, "Open");
-      fill(
-        this.#calls.get(callId).nested,
-        h("p.caption", `${agent}, in a session of its own `, link),
-        this.#children.get(id).element,
-      );
+      this.#children.set(id, new Transcript({ id, entries }, {}, true));
+      const call = this.#calls.get(callId);
+      const isInBackground = id.startsWith(`${this.id}/background:`);
+      const caption = isInBackground
+        ? "In the background"
+        : call.isScript
+          ? "The calls of the script"
+          : `${agent}, in a session of its own`;
+      fill(call.nested, h("p.caption", caption, sessionLink(id, {}, "Open")), this.#children.get(id).element);
     }
     return this.#children.get(id);
   }

@@ -4,19 +4,20 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+import fastapi
 from pydantic import BaseModel
 
 from perdure.engine.core.log import PAGE
-from perdure.journal.entries import ToolFinished, ToolStarted
+from perdure.journal.entries import BackgroundFinished, BackgroundStarted, ToolFinished, ToolStarted
 from perdure.ports.operations import END_OF_TIME, RunInfo, RunQuery, UnknownCall
+from perdure.ports.store import Query, SessionInfo
 from perdure.server.access import Access, Checked
 from perdure.server.callers import required_metadata
 from perdure.server.describe import session_of, summary_of
 from perdure.server.schemas import Session, SessionSummary
 from perdure.types.errors import NotFoundError
 
-router = APIRouter()
+router = fastapi.APIRouter()
 MOST = 500  # of each kind that are counted
 
 
@@ -49,13 +50,13 @@ class Attention(BaseModel):
 @router.get("/attention")
 async def attention(
     access: Checked,
-    failed_since: Annotated[int, Query(ge=0, le=END_OF_TIME)] = 0,
-    limit: Annotated[int, Query(ge=0, le=MOST, description="Of each kind. With 0, they are only counted.")] = 0,
+    failed_since: Annotated[int, fastapi.Query(ge=0, le=END_OF_TIME)] = 0,
+    limit: Annotated[int, fastapi.Query(ge=0, le=MOST, description="Of each kind. With 0, they are only counted.")] = 0,
 ) -> Attention:
     if (seen := required_metadata(access.caller, "sees")) is None:
         return Attention()
     service, store = access.service, access.service.store
-    paused = await access.page("paused", None, {}, None, None, MOST)
+    paused = await _paused(access, seen)
     unsettled = await store.runs(RunQuery(metadata=seen, unknown=True, limit=MOST))
     unknown = [(run, call) for run in unsettled for call in run.unknown][:MOST]
     failed = await store.runs(RunQuery("failed", metadata=seen, since_ms=failed_since, limit=MOST))
@@ -76,6 +77,16 @@ async def attention(
     return found
 
 
+async def _paused(access: Access, seen: dict[str, Any]) -> list[SessionInfo]:
+    """A session whose background call needs a person is not paused itself, but that is where the call is decided."""
+    found = {info.id: info for info in await access.page("paused", None, {}, None, None, MOST)}
+    for call in await access.service.store.sessions(Query("paused", seen, limit=MOST, in_background=True)):
+        with suppress(NotFoundError):
+            info = await access.info(call.parent or call.id)
+            found[info.id] = info
+    return list(found.values())[:MOST]
+
+
 async def _session(access: Access, run: RunInfo) -> SessionSummary:
     return await summary_of(access.service, await access.info(run.session_id))
 
@@ -86,9 +97,10 @@ async def _unknown(access: Access, run: RunInfo, call: UnknownCall) -> Unknown:
         for entry in reversed(
             await access.service.store.read(run.session_id, range(max(1, last - PAGE + 1), last + 1))
         ):
-            if type(entry) is ToolFinished and entry.call_id == call.id:
-                found.at_ms, found.is_within = entry.at, entry.outcome != "unknown"
-            if type(entry) is ToolStarted and entry.call_id == call.id:
+            result = entry.result if type(entry) is BackgroundFinished else entry
+            if type(result) is ToolFinished and result.call_id == call.id and not found.at_ms:
+                found.at_ms, found.is_within = entry.at, result.outcome != "unknown"
+            if isinstance(entry, ToolStarted | BackgroundStarted) and entry.call_id == call.id:
                 found.arguments = entry.arguments
                 return found
     return found

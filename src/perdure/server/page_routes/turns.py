@@ -1,20 +1,23 @@
 """What each turn cost, and what it was asked."""
 
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from perdure.agent import Agent
-from perdure.engine.agents.config import EditedObjects, RequestCache
+from perdure.engine.agents.config import EditedObjects, RequestCache, TurnConfig
+from perdure.engine.agents.loop import AgentProgram
 from perdure.engine.core.log import entries_of
 from perdure.journal.apply import apply
 from perdure.journal.codec import to_json
 from perdure.journal.entries import ModelReplied
 from perdure.journal.history import valid_history
 from perdure.journal.transcript import Transcript
+from perdure.ports.model import ToolSpec
 from perdure.server.access import Checked
 from perdure.server.schemas import InPath
-from perdure.types.errors import NotFoundError
+from perdure.server.service import Service
+from perdure.types.errors import AgentError, NotFoundError
 from perdure.types.pricing import cost_of
 
 router = APIRouter(prefix="/sessions/{session}")
@@ -38,16 +41,20 @@ async def request(access: Checked, session: InPath, seq: int) -> Response:
         apply(state, entry)
     else:
         raise NotFoundError(f"Entry {seq} of session {info.id!r} is not a model's reply")
-    name = state.run.agent if state.run else info.agent
-    agent = next((one for one in access.service.agents.values() if name in one.internal.names), None)
-    tools = None
-    if isinstance(agent, Agent):
-        tools = [tool.spec for tool in EditedObjects().chosen_tools(RequestCache().tools_of(agent), state.overrides)]
     rebuilt = {
         "instructions": state.system_prompt,
         "messages": valid_history(state.window.messages),
-        "tools": tools,
+        "tools": _tools(access.service, state),
         "usage": entry.usage,
         "cost": cost_of([entry.usage]),
     }
     return Response(to_json(rebuilt), media_type="application/json")
+
+
+def _tools(service: Service, state: Transcript) -> tuple[ToolSpec, ...] | None:
+    """Without those of toolsets, since listing one may start a server."""
+    for served in service.agents.values():
+        if state.run and isinstance(program := served.internal.reached.get(state.run.agent), AgentProgram):
+            with suppress(AgentError):  # an edit has chosen a model that cannot be had here
+                return TurnConfig(program.definition, state, RequestCache(), EditedObjects()).specs
+    return None

@@ -27,6 +27,7 @@ ALTER TABLE perdure.sessions
     ADD due_run text,
     ADD claimed_until bigint NOT NULL DEFAULT 0,
     ADD follows_crash boolean NOT NULL DEFAULT false;  -- of the lease, for an owner that has to ask for it twice
+CREATE INDEX sessions_in_background ON perdure.sessions (status) WHERE parent IS NOT NULL AND due_run = 'background';
 CREATE INDEX sessions_by_due ON perdure.sessions (due_program, due_ms)
     WHERE (parent IS NULL OR due_run = 'background') AND due_ms IS NOT NULL;
 
