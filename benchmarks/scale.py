@@ -12,14 +12,17 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.frameworks.run import model_server
-from perdure import Agent, Hooks, Limits, Runtime, tool
+from perdure import Agent, Flow, Hooks, Limits, Runtime, tool, workflow
 from perdure.models import OpenAIChat
 from perdure.testing import ScriptedModel, call
 
 REPEATS = 3
 ROWS = [
-    ("One run, by turns: CPU a turn", "turns", (200, 2_000)),
-    ("Concurrent runs of 3 turns: CPU a run", "runs", (500, 5_000)),
+    ("One run, by turns: CPU a turn", "turns", (200, 2_000), ("memory", "SQLite")),
+    ("Concurrent runs of 3 turns: CPU a run", "runs", (500, 5_000), ("memory", "SQLite")),
+    ("Replaying a workflow, by steps: CPU a step", "replay", (1_000, 10_000), ("SQLite",)),
+    ("Steps gathered at once: CPU a step", "gather", (1_000, 10_000), ("SQLite",)),
+    ("A loop of waits: CPU a wake-up", "waits", (100, 1_000), ("SQLite",)),
 ]
 
 
@@ -82,6 +85,56 @@ async def open_long_session(store):
     return seconds, peak
 
 
+@workflow
+async def one_by_one(flow: Flow, steps: int) -> None:
+    for n in range(steps):
+        await flow.call(add, n, 1)
+    await flow.receive("end")
+
+
+@workflow
+async def all_at_once(flow: Flow, steps: int) -> None:
+    await asyncio.gather(*(flow.call(add, n, 1) for n in range(steps)))
+
+
+async def replay(size, store, url):
+    """The function is replayed by another runtime, which then only has to end the run."""
+    async with Runtime(store) as runtime:
+        await (await (await runtime.session(one_by_one, "s")).send({"steps": size})).output()
+    started = time.process_time()
+    async with Runtime(store) as runtime:
+        session = await runtime.session(one_by_one, "s")
+        await session.signal("end")
+        await (await session.resume()).result()
+    return (time.process_time() - started) / size
+
+
+async def gather(size, store, url):
+    async with Runtime(store) as runtime:
+        await all_at_once.run({"steps": 1}, runtime=runtime)
+        started = time.process_time()
+        await all_at_once.run({"steps": size}, runtime=runtime)
+        return (time.process_time() - started) / size
+
+
+async def waits(size, store, url):
+    """A worker carries the run on. Each signal is sent once the run has parked."""
+
+    @workflow
+    async def on_each_signal(flow: Flow) -> None:
+        for _ in range(size):
+            await flow.receive("next")
+
+    async with Runtime(store) as runtime, runtime.worker(on_each_signal):
+        session, started = await runtime.open((await runtime.start(on_each_signal, {})).session_id), time.process_time()
+        async for event in session.events(follow=True):
+            if event.event_type == "run_waiting":
+                await session.signal("next")
+            elif event.event_type == "run_ended":
+                break
+        return (time.process_time() - started) / size
+
+
 def sample(workload, size, store, url):
     with tempfile.TemporaryDirectory() as folder:
         address = f"sqlite:///{folder}/a.db" if store == "SQLite" else "memory:"
@@ -97,8 +150,8 @@ def print_row(title, sizes, figures, unit):
 def main():
     print("| Workload | Small | Ten times as large | Ratio |\n|---|---|---|---|")
     with model_server(Path(sys.executable)) as url:
-        for title, workload, sizes in ROWS:
-            for store in ("memory", "SQLite"):
+        for title, workload, sizes, stores in ROWS:
+            for store in stores:
                 samples = [[sample(workload, size, store, url) for size in sizes] for _ in range(REPEATS)]
                 print_row(f"{title}, {store}", sizes, [median(one) * 1e3 for one in zip(*samples, strict=True)], "ms")
     with tempfile.TemporaryDirectory() as folder:
@@ -115,6 +168,7 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(16_384, most), most))
     match sys.argv[1:]:
         case [workload, size, store, url]:
-            print(asyncio.run({"turns": turns, "runs": runs}[workload](int(size), store, url)))
+            workloads = {function.__name__: function for function in (turns, runs, replay, gather, waits)}
+            print(asyncio.run(workloads[workload](int(size), store, url)))
         case _:
             main()

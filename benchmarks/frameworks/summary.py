@@ -3,6 +3,7 @@
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 
@@ -32,13 +33,13 @@ def label(peer: str) -> str:
     return "bare loop" if peer == FLOOR else peer.replace("_", "-")
 
 
-def medians(samples: list[dict], workload: str, figure: str) -> dict[str, float]:
+def medians(samples: list[dict], workload: str, figure: str, peers: Iterable[str] = PEERS) -> dict[str, float]:
     """By peer. One with several variants gets its best."""
     series = defaultdict(list)
     for sample in samples:
         if sample["workload"] == workload and (workload, sample["peer"]) != STORES_ONLY_AT_THE_END:
             series[sample["peer"]].append(sample[figure])
-    variants = {peer: [median(s) for name, s in series.items() if name.partition(":")[0] == peer] for peer in PEERS}
+    variants = {peer: [median(s) for name, s in series.items() if name.partition(":")[0] == peer] for peer in peers}
     return {peer: min(figures) for peer, figures in variants.items() if figures}
 
 
@@ -51,6 +52,13 @@ def print_row(title: str, figures: dict[str, float]) -> None:
     cells = [number(figures[peer]) if peer in figures else "" for peer in PEERS]
     ratios = f"{best / figures['perdure']:.1f}× | {figures['perdure'] / figures[FLOOR]:.1f}×"
     print(f"| {title} | {' | '.join(cells)} | {ratios} |")
+
+
+def print_beside(samples: list[dict], other: str, rows: list[tuple[str, str, str]]) -> None:
+    print(f"\n| | perdure | {label(other)} | perdure over {label(other)} |\n|---|---|---|---|")
+    for title, workload, figure in rows:
+        ours, theirs = medians(samples, workload, figure, ["perdure", other]).values()
+        print(f"| {title} | {number(ours)} | {number(theirs)} | {ours / theirs:.2f} |")
 
 
 def panel(index: int, title: str, figures: dict[str, float]) -> str:
@@ -89,6 +97,10 @@ def main(venvs: Path, chart_file: Path) -> None:
     print_row("Memory with 500 runs, MB", medians(samples, "fanout", "rss_mb"))
     print_row("Store after 200 turns, MB", medians(samples, "durable", "disk_mb"))
     print_row("Packages installed", medians(samples, "install", "packages"))
+    timings = [(f"{title}, {unit}", workload, figure) for workload, (title, figure, unit) in WORKLOADS.items()]
+    print_beside(samples, "first_release", timings)
+    stored = {"CPU, s": "cpu_s", "Time, s": "wall_s", "Store, MB": "disk_mb", "Memory, MB": "rss_mb"}
+    print_beside(samples, "dbos", [(title, "durable", figure) for title, figure in stored.items()])
     found = (next((venvs / peer).glob(f"lib/*/site-packages/{name}-*.dist-info")) for peer, name in PEERS.items())
     print("\nVersions:", ", ".join(path.stem.replace("-", " ").replace("_", "-") for path in found))
     chart_file.write_text(chart(panels), encoding="utf-8")
