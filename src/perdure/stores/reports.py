@@ -32,7 +32,7 @@ class Dialect(NamedTuple):
     is_unsummed: str  # of a request that is not yet in `usage_days`
     unknown_calls: str  # JSON, for the run `r`
     is_step: str  # of the session `s`
-    like: str  # the operator that ignores case
+    matching: str  # joins the entries of the sessions in `family` that are like a pattern, in any case
 
 
 class Statement(NamedTuple):
@@ -158,8 +158,7 @@ def mentions(dialect: Dialect, session_ids: Sequence[str], text: str) -> Stateme
         SELECT id AS outermost, id, n FROM top
         UNION ALL SELECT top.id, s.id, s.n FROM top CROSS JOIN {schema}sessions s WHERE s.root = top.n
     )
-    SELECT outermost, id, seq FROM family CROSS JOIN {schema}entries
-    WHERE session = family.n AND body {dialect.like} ? ESCAPE '!'"""
+    SELECT outermost, id, seq FROM family CROSS JOIN {dialect.matching}"""
     return Statement(sql, [*session_ids, "%" + re.sub("([%_!])", r"!\1", text) + "%"])
 
 

@@ -1,6 +1,6 @@
 // The page on which a session is started.
 
-import { post, sessionPath } from "./api.js";
+import { newKey, post, sessionPath } from "./api.js";
 import { Composer } from "./composer.js";
 import { fill, h, select } from "./dom.js";
 import { open } from "./routes.js";
@@ -16,8 +16,9 @@ export function welcome(served) {
     "Agent",
     served.map(({ name, kind }) => [name, kind === "workflow" ? `${name} (workflow)` : name]),
   );
+  const sessionKey = newKey(); // so that arguments which are refused leave no session each
   const send = async (input, key) => {
-    const { id } = await post("sessions", { agent: choice.value }, key);
+    const { id } = await post("sessions", { agent: choice.value }, sessionKey);
     await post(sessionPath(id, "runs"), { input }, key);
     open(id);
   };

@@ -20,7 +20,9 @@ DIALECT = Dialect(
         FROM perdure.unknown_calls WHERE session = s.n AND run = r.n
     )""",
     is_step=f"strpos(s.id, '{STEP}') > 0",
-    like="ILIKE",
+    matching="""LATERAL (
+        SELECT seq FROM perdure.entries WHERE session = family.n AND body ILIKE ? ESCAPE '!' OFFSET 0
+    ) found""",  # the offset keeps the planner from reading the whole table for each batch
 )
 _BODIES = "ARRAY(SELECT body FROM perdure.entries WHERE session = s.n AND {} ORDER BY seq)"
 _INBOX = "ARRAY(SELECT ARRAY[key, body] FROM perdure.inbox WHERE session = s.n ORDER BY n)"

@@ -22,7 +22,7 @@ DIALECT = Dialect(
         SELECT json_group_array(json_array(call_id, name, seq)) FROM unknown_calls WHERE session = s.n AND run = r.n
     )""",
     is_step=f"instr(s.id, '{STEP}')",
-    like="LIKE",
+    matching="entries WHERE session = family.n AND body LIKE ? ESCAPE '!'",
 )
 _DUE_BY = f"n IN (SELECT n FROM sessions INDEXED BY sessions_by_due WHERE {SCHEDULED} AND due_ms <= ?)"
 _TAIL = f"""n, head, inbox_version, EXISTS (SELECT 1 FROM inbox WHERE session = sessions.n),
