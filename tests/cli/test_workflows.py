@@ -1,17 +1,19 @@
 """Workflows on the command line, and whose run a command may carry on."""
 
 import json
+import sys
 
 import pytest
 
 from tests.cli.terminal import CTRL_D
 from tests.cli.test_control import SHOP, json_lines
+from tests.mcp.test_elicitation import ASKING_PEER
 from tests.support.chat_server import call
 
 CLAIMS = """
 import asyncio
 from pydantic import BaseModel
-from perdure import Agent, AgentContext, Flow, tool, workflow
+from perdure import Agent, Flow, background, workflow
 
 class Card(BaseModel):
     last4: str
@@ -51,6 +53,7 @@ def deps(session_id, metadata):
     return f"deps of {session_id}"
 
 desk = Agent("openai-chat:own", name="desk", tools=[claim])
+busy = desk.replace(tools=[background(survey)])
 """
 
 
@@ -144,3 +147,27 @@ def test_a_signal_that_wins_a_race_ends_the_question_at_the_terminal(perdure):
     perdure("signal", "s", "off")
     running.see("called off")
     assert running.exit_status() == 0
+
+
+def test_a_question_is_asked_while_an_mcp_server_keeps_its_call_open(perdure, tmp_path):
+    till = {"command": sys.executable, "args": [ASKING_PEER, str(tmp_path)]}
+    (perdure.folder / "mcp.json").write_text(json.dumps({"mcpServers": {"till": till}}))
+
+    def script(body):
+        [name] = [one["function"]["name"] for one in body["tools"] if one["function"]["name"].endswith("pay")]
+        return "It is paid." if body["messages"][-1]["role"] == "tool" else call(name, order="A17")
+
+    perdure.model(script)
+    running = perdure.terminal("run", "Pay", "--mcp", "mcp.json")
+    running.see("Answer:")
+    running.enter('{"last4": "4242"}')
+    running.see("It is paid.")
+    assert (running.exit_status(), (tmp_path / "effects").read_text()) == (0, "paid A17\n")
+
+
+def test_a_workflow_in_the_background_is_answered_after_its_run_has_finished(perdure):
+    perdure.model(call("survey"), "I have asked.", "Thank you.")
+    assert "perdure answer s" in perdure("run", "Ask me", "-a", "claims:busy", "-s", "s").stderr
+    for wait, answer in zip(json_lines(perdure("waits", "s", "--json")), ("1234", "no"), strict=True):
+        perdure("answer", "s", answer, "--wait", wait["id"])
+    assert perdure("resume", "s").stdout.endswith("Thank you.\n")

@@ -92,7 +92,7 @@ def deny(
 
 
 def waits(
-    session: Annotated[str | None, Argument(metavar="SESSION", help="Default: every session.")] = None,
+    session: Annotated[str | None, Argument(metavar="SESSION", help="Default: all whose run is unfinished.")] = None,
     store: o.StoreUrl = None,
     as_json: o.AsJson = False,
 ) -> None:

@@ -71,13 +71,22 @@ class OneShot:
             with self._owning_terminal():
                 async for output in self._follower.after_background():
                     status = self._report(output)
-        return status
+        return self._leave(status)
 
     async def resume(self) -> Exit:
         status = Exit.FINISHED
         with self._owning_terminal():
             async for output in self._follower.resume():
                 status = self._report(output)
+        return self._leave(status)
+
+    def _leave(self, status: Exit) -> Exit:
+        """A background call may have come to wait for something after its run finished."""
+        session = self._opened.session
+        if status is Exit.FINISHED and (session.pending or session.waits):
+            for wait in session.waits:
+                self._printer.show_wait(wait)
+            streams.tell("\n".join(self._opened.hints.to_go_on(session.pending, session.waits)))
         return status
 
     @contextmanager
@@ -166,7 +175,7 @@ class OneShot:
                 streams.complain(f"{output.content.value.rstrip('.')}. To try again: {hints.command('resume')}")
                 if output.token_usage is None:
                     return Exit.FAILED
-            case "paused" | "waiting" | "finished" if output.status != "finished" or session.pending or session.waits:
+            case "paused" | "waiting":
                 streams.tell("\n".join(hints.to_go_on(session.pending, session.waits)))
             case "interrupted" if self._opened.is_workflow:
                 streams.tell("Interrupted. A stopped workflow cannot go on, and a new run takes every step anew.")
