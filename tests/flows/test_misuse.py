@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from perdure import Agent, ConfigError, Flow, Limits, RunError, Runtime, tool, workflow
-from perdure.testing import ScriptedModel, SimulatedRuntime
+from perdure.testing import ScriptedModel, SimulatedRuntime, replay
 from tests.support.needs import ROOT
 
 
@@ -166,3 +166,17 @@ async def main(runtime: Runtime) -> None:
     command = [sys.executable, "-m", "mypy", "--strict", "-c", program, "--config-file="]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+async def test_a_workflows_session_cannot_be_given_to_replay(runtime):
+    @workflow
+    async def job(flow: Flow) -> int:
+        return await flow.call(one)
+
+    def one() -> int:
+        return 1
+
+    session = await runtime.session(job)
+    await session.run({})
+    with pytest.raises(ConfigError, match="SimulatedRuntime"):
+        await replay(job, session)
