@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.processes import cpu_seconds
 from perdure import Runtime
 from perdure.stores import open_store
 from tests.cluster.fleet import Fleet, results_in
@@ -25,18 +26,6 @@ COLUMNS = (
     *("Worker CPU", "PostgreSQL CPU", "Temporal CPU", "Sender CPU", "Journal commits", "Rows written", "WAL bytes"),
 )
 WARM_UP = 10  # sessions
-
-
-def cpu_seconds(pid):
-    """Of a process and its children, living or not."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    total = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
-    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-        try:
-            total += cpu_seconds(child)
-        except (FileNotFoundError, ProcessLookupError):
-            continue
-    return total
 
 
 async def measure(postgres, temporal, workers, sessions, turns, deltas):
@@ -82,25 +71,36 @@ async def measure(postgres, temporal, workers, sessions, turns, deltas):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-async def measure_listening(postgres, sessions=500, rounds=40):
-    """What a notification costs PostgreSQL for each connection that listens, though to other sessions."""
+async def measure_listening(postgres, sessions=500, rounds=20):
+    """What live text costs PostgreSQL: with no follower, with one, and for each other connection that listens."""
     url = postgres.new_database()
-    speaker, listeners, costs = open_store(url), [open_store(url) for _ in range(10)], []
-    await speaker.sync_listeners()
-    for listening in ([], listeners):
-        for index, listener in enumerate(listening):
-            for session in range(sessions):
-                listener.listen(f"{index}-{session}", print)
-            await listener.sync_listeners()
+    speaker, follower, others = open_store(url), open_store(url), [open_store(url) for _ in range(10)]
+
+    async def listen(store, prefix):
+        stops = [store.listen(f"{prefix}{session}", len) for session in range(sessions)]
+        await store.sync_listeners()
+        return stops
+
+    async def cost():
         before = cpu_seconds(postgres.process.pid)
         for _ in range(rounds):
             for session in range(sessions):
                 speaker.broadcast(str(session), "x" * 1000)
-            await asyncio.sleep(0.6)  # for the longest that word is held
-        costs.append((cpu_seconds(postgres.process.pid) - before) / (rounds * sessions) * 1e6)
-    each = (costs[1] - costs[0]) / len(listeners)
-    print(f"\nA 1 KB notification takes {costs[0]:.1f} µs, and {each:.1f} more a listener ({sessions} sessions each).")
-    await asyncio.gather(*(store.close() for store in (speaker, *listeners)))
+            await asyncio.sleep(0.6)  # for the longest that text is held
+        return (cpu_seconds(postgres.process.pid) - before) / (rounds * sessions) * 1e6
+
+    await speaker.sync_listeners()
+    stops = await listen(follower, "")
+    alone = await cost()
+    for index, other in enumerate(others):
+        await listen(other, f"{index}-")
+    crowded = await cost()
+    for stop in stops:
+        stop()
+    await follower.sync_listeners()
+    print(f"\n1 KB of live text takes {alone:.1f} µs, and {(crowded - alone) / len(others):.1f} more for each other")
+    print(f"listener ({sessions} sessions each). With {len(others)} of those but no follower, {await cost():.1f} µs.")
+    await asyncio.gather(*(store.close() for store in (speaker, follower, *others)))
 
 
 async def main(turns_in_all):

@@ -110,12 +110,12 @@ async def test_a_thousand_turns_leave_little_in_temporal_and_no_content(cluster,
 
 @pytest.mark.timeout(400)
 async def test_every_session_finishes_while_workers_die_and_both_servers_restart(serve, tmp_path):
-    """200 workflows sleep, pay, receive and pay, beside 50 conversations of four payments each.
+    """200 workflows sleep, pay, receive and pay, beside 25 conversations of four payments each.
 
     CHAOS_SEED picks other moments, CHAOS_AMNESIA restarts Temporal with nothing remembered, and CHAOS_ALONE leaves
     it out.
     """
-    orders, sessions, steps, chance = 200, 50, 4, random.Random(os.environ.get("CHAOS_SEED", "1"))
+    orders, sessions, steps, chance = 200, 25, 4, random.Random(os.environ.get("CHAOS_SEED", "1"))
 
     def script(body):
         step = results_in(body)

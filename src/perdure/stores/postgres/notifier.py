@@ -26,11 +26,7 @@ _PROBE_SECONDS = 0.5
 _LEAST_HOLD, _HOLD_PER_SESSION, _MOST_HOLD = 0.01, 0.001, 0.5
 _PAYLOAD = 7_900  # PostgreSQL's limit is 8,000 bytes
 _CHANGES, _LIVE = "_perdure", "_perdure_live"
-_NOTIFY = f"""
-SELECT count(pg_notify(channel, payload)) FROM unnest(%b::text[], %b::text[]) AS notice (channel, payload)
-WHERE right(channel, {len(_LIVE)}) != '{_LIVE}'
-    OR (SELECT true FROM perdure.followers WHERE channel = notice.channel LIMIT 1)
-"""
+_NOTIFY = f"SELECT perdure.notify(%b::text[], %b::text[], '{_LIVE}')"
 _FOLLOW = "INSERT INTO perdure.followers VALUES ('{}', pg_backend_pid()) ON CONFLICT DO NOTHING"
 _UNFOLLOW = "DELETE FROM perdure.followers WHERE channel = '{}' AND pid = pg_backend_pid()"
 _FORGET_GONE = "DELETE FROM perdure.followers WHERE pid NOT IN (SELECT pid FROM pg_stat_activity)"

@@ -208,3 +208,12 @@ BEGIN
     END IF;
     RETURN s.inbox_version;
 END $$;
+
+-- Live text goes out only if it has a follower. The settings keep that test on the index, however the table has grown.
+CREATE OR REPLACE FUNCTION perdure.notify(_channels text[], _payloads text[], _live text) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    PERFORM pg_notify(channel, payload) FROM unnest(_channels, _payloads) AS notice (channel, payload)
+    WHERE right(channel, length(_live)) != _live
+        OR (SELECT true FROM perdure.followers WHERE channel = notice.channel LIMIT 1);
+END $$;
