@@ -188,6 +188,23 @@ async def test_the_backlog_is_what_nobody_is_working_on(store):
     assert await store.backlog(100) == Backlog(7, 1, 1, 0)
 
 
+async def test_a_session_whose_background_call_needs_a_person_is_listed_as_paused(store):
+    def call(parent, name, status, run_id=e.BACKGROUND_RUN):
+        return new(f"{parent}/{name}", parent=parent, status=status, due=Due(None, "a", run_id))
+
+    statuses = {"chat": "finished", "both": "paused", "own": "paused", "quiet": "finished"}
+    await store.create([new(name, status=status, metadata={"is": name}) for name, status in statuses.items()])
+    await store.create([call("chat", 1, "paused"), call("chat", 2, "paused"), call("both", 1, "paused")])
+    await store.create([call("quiet", 1, "waiting"), call("quiet", "step", "paused", "1")])
+
+    async def ids(**filters):
+        return [info.id for info in await store.sessions(Query("paused", **filters))]
+
+    assert await ids() == ["own", "both", "chat"]
+    assert await ids(after="both") == await ids(metadata={"is": "chat"}) == ["chat"]
+    assert (await store.backlog(0)).paused == 3
+
+
 async def test_a_filter_may_have_many_keys(store):
     metadata = {f"k{n}": n for n in range(100)}
     await write(store, "s", whole_run("1", 1), metadata=metadata)

@@ -51,12 +51,16 @@ class Query(Struct, frozen=True):
     limit: int = 100
     due_by: int | None = None  # only those that are due by this time, whether or not someone is working on them
     programs: Sequence[str] | None = None  # only those whose next run needs one of these
-    in_background: bool = False  # in place of `parent`: the unfinished background calls of any session
 
     @property
     def is_for_due_work(self) -> bool:
         """Then it lists all that are scheduled: those with no parent, and those of background calls."""
         return self.parent is None and self.due_by is not None
+
+    @property
+    def is_for_people(self) -> bool:
+        """Then it also lists the sessions with a paused background call, since that is where the call is decided."""
+        return self.parent is None and self.due_by is None and self.status == "paused"
 
 
 class Lease(Struct, frozen=True):

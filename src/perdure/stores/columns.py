@@ -12,9 +12,15 @@ from perdure.stores.labels import labels, tags
 
 INFO = "id, agent, status, metadata, parent, head, total_tokens, created_ms, updated_ms, forked_from"
 DUE = "due_ms, due_program, due_run"
-IN_BACKGROUND = f"(parent IS NOT NULL AND due_run = '{BACKGROUND_RUN}')"  # as `sessions_in_background` has it
+_IN_BACKGROUND = f"(parent IS NOT NULL AND due_run = '{BACKGROUND_RUN}')"  # as `sessions_in_background` has it
 SCHEDULED = f"(parent IS NULL OR due_run = '{BACKGROUND_RUN}')"  # as the index `sessions_by_due` has it
 DueColumns = tuple[int | None, str | None, str | None]
+
+
+def needing_people(table: str) -> str:
+    """Selects the numbers of the outermost sessions that are paused, or have a background call that is."""
+    paused = f"FROM {table} WHERE status = 'paused' AND"
+    return f"SELECT n {paused} parent IS NULL UNION SELECT root {paused} {_IN_BACKGROUND}"
 
 
 def read_info(row: Sequence[Any]) -> SessionInfo:

@@ -5,7 +5,7 @@ import copy
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import count, islice
 from typing import Any, NamedTuple, cast
 
@@ -112,12 +112,12 @@ class _Session:
             return False
         return purge.unfinished or not (self.due or self.waiting[Steered])
 
-    def matches(self, query: Query) -> bool:
+    def matches(self, query: Query, with_paused_call: Container[str | None]) -> bool:
         info = self.info
         is_in_place = self.is_scheduled if query.is_for_due_work else info.parent == query.parent
         return (
-            (self.is_scheduled and info.parent is not None if query.in_background else is_in_place)
-            and query.status in (None, info.status)
+            is_in_place
+            and (query.status in (None, info.status) or info.id in with_paused_call)
             and query.agent in (None, info.agent)
             and (query.due_by is None or (self.due is not None and self.due.has_come(query.due_by)))
             and (query.programs is None or (self.due is not None and self.due.program in query.programs))
@@ -166,7 +166,11 @@ class MemoryStore(Store):
             if query.after is not None:
                 last = self._get(query.after)
                 next(one for one in newest_first if one is last)
-            return list(islice((_own_copy(one.info) for one in newest_first if one.matches(query)), query.limit))
+            also = self._with_paused_call() if query.is_for_people else ()
+            return list(islice((_own_copy(one.info) for one in newest_first if one.matches(query, also)), query.limit))
+
+    def _with_paused_call(self) -> set[str | None]:
+        return {one.info.parent for one in self._sessions.values() if one.info.status == "paused" and one.is_scheduled}
 
     async def set_metadata(self, session_id: str, metadata: dict[str, Any]) -> None:
         with self._lock:
@@ -376,9 +380,10 @@ class MemoryStore(Store):
         with self._lock:
             outermost = [one for one in self._sessions.values() if not one.info.parent]
         oldest = min((due.at_ms or 0 for due in self._unowned_dues() if due.has_come(now_ms)), default=None)
-        statuses = Counter(one.info.status for one in outermost)
+        paused = len(await self.sessions(Query("paused", limit=2**31)))
+        waiting = sum(one.info.status == "waiting" for one in outermost)
         unknown = sum(len(run.unknown) for run in await self.runs(RunQuery(unknown=True, limit=2**31)))
-        return Backlog(oldest, statuses["paused"], statuses["waiting"], unknown)
+        return Backlog(oldest, paused, waiting, unknown)
 
     def watch(self, session_id: str, notify: Callable[[Change], None]) -> Callable[[], None]:
         return self._watchers.add(session_id, notify)

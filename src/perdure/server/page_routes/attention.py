@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from perdure.engine.core.log import PAGE
 from perdure.journal.entries import BackgroundFinished, BackgroundStarted, ToolFinished, ToolStarted
 from perdure.ports.operations import END_OF_TIME, RunInfo, RunQuery, UnknownCall
-from perdure.ports.store import Query, SessionInfo
+from perdure.ports.store import Query
 from perdure.server.access import Access, Checked
 from perdure.server.callers import required_metadata
 from perdure.server.describe import session_of, summary_of
@@ -56,7 +56,7 @@ async def attention(
     if (seen := required_metadata(access.caller, "sees")) is None:
         return Attention()
     service, store = access.service, access.service.store
-    paused = await _paused(access, seen)
+    paused = await store.sessions(Query("paused", seen, limit=MOST))
     unsettled = await store.runs(RunQuery(metadata=seen, unknown=True, limit=MOST))
     unknown = [(run, call) for run in unsettled for call in run.unknown][:MOST]
     failed = await store.runs(RunQuery("failed", metadata=seen, since_ms=failed_since, limit=MOST))
@@ -75,16 +75,6 @@ async def attention(
                 Failure(session=session, run=run.run_id, error=run.error, at=run.changed_at, can_retry=is_latest)
             )
     return found
-
-
-async def _paused(access: Access, seen: dict[str, Any]) -> list[SessionInfo]:
-    """A session whose background call needs a person is not paused itself, but that is where the call is decided."""
-    found = {info.id: info for info in await access.page("paused", None, {}, None, None, MOST)}
-    for call in await access.service.store.sessions(Query("paused", seen, limit=MOST, in_background=True)):
-        with suppress(NotFoundError):
-            info = await access.info(call.parent or call.id)
-            found[info.id] = info
-    return list(found.values())[:MOST]
 
 
 async def _session(access: Access, run: RunInfo) -> SessionSummary:

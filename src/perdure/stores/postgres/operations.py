@@ -7,7 +7,7 @@ import msgspec
 
 from perdure.ports.operations import Backlog, Mention, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.stores import reports
-from perdure.stores.columns import SCHEDULED
+from perdure.stores.columns import SCHEDULED, needing_people
 from perdure.stores.postgres import writes
 from perdure.stores.postgres.database import Connection, rows, transaction
 from perdure.stores.postgres.reads import DIALECT
@@ -23,7 +23,7 @@ _BACKLOG = f"""
 SELECT (SELECT min(due_ms) FROM perdure.sessions WHERE {SCHEDULED} AND due_ms <= %s AND (
         epoch IS NULL OR split_part(epoch, '.', 1) NOT IN (SELECT name FROM perdure.live_owners)
     )),
-    (SELECT count(*) FROM perdure.sessions WHERE parent IS NULL AND status = 'paused'),
+    (SELECT count(*) FROM ({needing_people("perdure.sessions")}) paused),
     (SELECT count(*) FROM perdure.sessions WHERE parent IS NULL AND status = 'waiting'),
     (SELECT count(*) FROM perdure.unknown_calls JOIN perdure.sessions s ON n = session
         WHERE parent IS NULL OR {DIALECT.is_step})

@@ -6,7 +6,7 @@ from typing import Any
 from perdure.journal import codec
 from perdure.journal.entries import Entry, InboxItem
 from perdure.ports.store import Query, SessionInfo, Tail, lost_entries, no_such_session
-from perdure.stores.columns import DUE, IN_BACKGROUND, INFO, SCHEDULED, read_due, read_info
+from perdure.stores.columns import DUE, INFO, SCHEDULED, needing_people, read_due, read_info
 from perdure.stores.labels import labels
 from perdure.stores.postgres.database import Connection, rows
 from perdure.stores.reports import STEP, Dialect, has_labels
@@ -63,7 +63,7 @@ async def info(db: Connection, session_id: str) -> SessionInfo | None:
 def listing(query: Query, before: int | None = None) -> tuple[str, list[Any]]:
     given: list[tuple[str, Any]] = [
         ("parent = %s", query.parent),
-        ("status = %s", query.status),
+        ("status = %s", None if query.is_for_people else query.status),
         ("agent = %s", query.agent),
     ]
     given += [("due_ms <= %s", query.due_by)]
@@ -71,8 +71,8 @@ def listing(query: Query, before: int | None = None) -> tuple[str, list[Any]]:
     pairs = [pair for pair in (*given, ("n < %s", before)) if pair[1] is not None]
     labelled = has_labels(DIALECT, "s.n", labels(query.metadata))
     conditions = [*(condition for condition, _ in pairs), labelled.sql.replace("?", "%s")]
-    if query.in_background:
-        conditions.append(IN_BACKGROUND)
+    if query.is_for_people:
+        conditions.append(f"n = ANY (ARRAY({needing_people('perdure.sessions')}))")
     elif query.parent is None:
         conditions.append(SCHEDULED if query.is_for_due_work else "parent IS NULL")
     sql = f"SELECT {INFO} FROM perdure.sessions s WHERE {' AND '.join(conditions)} ORDER BY n DESC LIMIT %s"

@@ -8,7 +8,7 @@ import msgspec
 
 from perdure.ports.operations import Backlog, Mention, Purge, Purged, RunInfo, RunQuery, UsageQuery, UsageRow
 from perdure.stores import reports
-from perdure.stores.columns import SCHEDULED
+from perdure.stores.columns import SCHEDULED, needing_people
 from perdure.stores.labels import labels
 from perdure.stores.sqlite import writes
 from perdure.stores.sqlite.leases import is_leased
@@ -21,7 +21,7 @@ _WITH_LABEL = """
 SELECT value, metadata FROM json_each(?) JOIN sessions ON n = (SELECT session FROM labels WHERE label = value LIMIT 1)
 """
 _COUNTS = f"""
-SELECT (SELECT count(*) FROM sessions WHERE parent IS NULL AND status = 'paused'),
+SELECT (SELECT count(*) FROM ({needing_people("sessions")})),
     (SELECT count(*) FROM sessions WHERE parent IS NULL AND status = 'waiting'),
     (SELECT count(*) FROM unknown_calls JOIN sessions s ON n = session WHERE parent IS NULL OR {DIALECT.is_step})
 """

@@ -7,7 +7,7 @@ from typing import Any
 from perdure.journal import codec
 from perdure.journal.entries import Entry, InboxItem
 from perdure.ports.store import Query, SessionInfo, Tail, lost_entries, no_such_session
-from perdure.stores.columns import DUE, IN_BACKGROUND, INFO, SCHEDULED, read_due, read_info
+from perdure.stores.columns import DUE, INFO, SCHEDULED, needing_people, read_due, read_info
 from perdure.stores.holds import Hold
 from perdure.stores.labels import labels
 from perdure.stores.reports import STEP, Dialect, has_labels
@@ -53,9 +53,9 @@ def info(db: Connection, session_id: str) -> SessionInfo | None:
 
 def listing(db: Connection, query: Query) -> tuple[str, list[Any]]:
     conditions: list[tuple[str, Any]] = [] if query.is_for_due_work else [("parent IS ?", query.parent)]
-    if query.in_background:
-        conditions = [(f"{IN_BACKGROUND} AND ?", True)]
-    if query.status is not None:
+    if query.is_for_people:
+        conditions = [(f"n IN ({needing_people('sessions')}) AND ?", True)]
+    elif query.status is not None:
         conditions.append(("status = ?", query.status))
     if query.agent is not None:
         conditions.append(("agent = ?", query.agent))
