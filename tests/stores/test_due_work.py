@@ -7,7 +7,7 @@ import pytest
 
 from perdure.journal import entries as e
 from perdure.journal.due import Due
-from perdure.ports.scheduling import QueueInfo, Ticks
+from perdure.ports.scheduling import Plan, QueueInfo, Ticks
 from perdure.ports.store import DUE_WORK, Claim, Query, Reservation
 from perdure.stores.memory import MemoryStore
 from perdure.types.errors import LeaseLostError
@@ -199,14 +199,16 @@ async def test_a_queue_counts_its_workers_and_the_due_sessions_that_have_no_owne
 
 
 async def test_a_schedule_moves_on_once_and_only_together_with_its_session(store):
-    start, fired = Ticks(1), Ticks(2, 2)
-    assert (await store.ticks("nightly"), await store.tick("nightly", None, start)) == (None, True)
-    assert not await store.tick("nightly", None, Ticks(5))
-    moves = await asyncio.gather(*(store.tick("nightly", start, fired, new(name)) for name in "ab"))
+    start, fired = Ticks(plan := Plan("a", 60), 1), Ticks(Plan("b", "0 3 * * *", "Europe/Oslo", {"t": 1}), 2, 2)
+    assert await store.tick("other", None, start)
+    assert (await store.ticks("nightly"), await store.tick("nightly", None, start)) == ({}, True)
+    assert not await store.tick("nightly", None, Ticks(plan, 5))
+    moves = await asyncio.gather(*(store.tick("nightly", 1, fired, new(name)) for name in "ab"))
     assert sorted(moves) == [False, True]
     assert moves == [await store.info(name) is not None for name in "ab"]
-    assert not await store.tick("nightly", fired, Ticks(3, 3), new("ab"[moves.index(True)]))
-    assert await store.ticks("nightly") == fired
+    assert not await store.tick("nightly", 2, Ticks(plan, 3, 3), new("ab"[moves.index(True)]))
+    assert await store.ticks("nightly") == {"nightly": fired}
+    assert await store.ticks() == {"nightly": fired, "other": start}
 
 
 async def take_all(store):

@@ -15,6 +15,7 @@ from pydantic import Field
 from perdure import ConfigError, Flow, Runtime, Schedule, workflow
 from perdure.scheduling.timing import latest_tick
 from perdure.server import AgentServer, Caller
+from perdure.types.text import now_ms
 from tests.stores.helpers import eventually
 
 MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
@@ -191,3 +192,32 @@ async def test_a_server_keeps_its_schedules_and_shows_each_caller_their_own(depl
     assert timedelta(0) < datetime.fromisoformat(upcoming := yearly.pop("next")) - datetime.now(UTC)
     assert upcoming.endswith("-01-01T02:00:00Z")
     assert yearly == {"name": "yearly", "agent": "digest", "when": "0 3 1 1 * (Europe/Oslo)", "last": None}
+
+
+async def test_a_server_shows_the_schedules_that_others_keep_or_have_dropped(store_url):
+    now, day = now_ms(), 1440 * MINUTE
+    async with Runtime(store_url) as worker, Runtime(store_url) as runtime:
+        for name, when, last_seen in (
+            ("changed", "0 3 1 1 *", now),
+            ("changed", "0 4 1 1 *", now),
+            ("dropped", 3600, now - day),
+            ("retired", 3600, now - 8 * day),
+        ):
+            await Schedule(when, digest, name=name).internal.catch_up(worker.internal.store, last_seen)
+        transport = httpx.ASGITransport(AgentServer(runtime=runtime, token="t"))
+        async with httpx.AsyncClient(transport=transport, headers={"authorization": "Bearer t"}) as client:
+            changed, dropped = (await client.get("http://x/v1/schedules")).json()["schedules"]
+    assert (changed["when"], changed["next"][4:]) == ("0 4 1 1 * (UTC)", "-01-01T04:00:00Z")
+    assert (dropped["name"], dropped["agent"], dropped["when"]) == ("dropped", "digest", "every 1:00:00")
+    assert datetime.fromisoformat(dropped["next"]) < datetime.now(UTC)
+
+
+@pytest.mark.parametrize(("hours", "fired"), [(10, ["04T03"]), (34, ["04T03", "05T04"])])
+async def test_a_change_of_times_fires_no_tick_unless_one_was_missed(hours, fired):
+    async with Runtime() as runtime:
+        store, old = runtime.internal.store, Schedule("0 3 * * *", digest, name="m").internal
+        for now in (START, START + 180 * MINUTE):
+            await old.catch_up(store, now)
+        await (await (await runtime.session(digest, "m-20241004T030000Z")).resume()).result()
+        await Schedule("0 4 * * *", digest, name="m").internal.catch_up(store, START + hours * 60 * MINUTE, True)
+        assert await ticks_of(runtime) == [f"m-202410{one}0000Z" for one in fired]

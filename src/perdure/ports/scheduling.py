@@ -2,13 +2,24 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Struct
+
+
+class Plan(Struct, frozen=True):
+    """What a schedule does, for a process that shows it without having it."""
+
+    agent: str
+    when: str | int  # a cron expression, or an interval in milliseconds
+    timezone: str = "UTC"
+    metadata: dict[str, Any] = {}
 
 
 class Ticks(Struct, frozen=True):
     """How far a schedule has got. It outlives the sessions of its ticks, so that deleting one fires nothing again."""
 
+    plan: Plan
     through_ms: int  # every tick up to this time has fired, or has been passed over
     fired_ms: int | None = None  # the last tick that started a run
 

@@ -186,10 +186,12 @@ class Store(Operations, Protocol):
         """By name, each agent and workflow that some live worker has, or that a due session with no owner needs."""
         ...
 
-    async def ticks(self, schedule: str) -> Ticks | None: ...
+    async def ticks(self, schedule: str | None = None) -> dict[str, Ticks]:
+        """By name: of the schedule that is given, or of all."""
+        ...
 
-    async def tick(self, schedule: str, before: Ticks | None, after: Ticks, new: NewSession | None = None) -> bool:
-        """Move a schedule on and add its tick's session. Does neither if it is not at `before`, or the id is taken."""
+    async def tick(self, schedule: str, before_ms: int | None, after: Ticks, new: NewSession | None = None) -> bool:
+        """Move a schedule on from `before_ms` and add a session. Does neither if it has moved, or the id is taken."""
         ...
 
     async def withdraw(self, session_id: str, key: str) -> bool:

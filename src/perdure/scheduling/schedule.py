@@ -5,6 +5,7 @@ import hashlib
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,9 +14,9 @@ from perdure.engine.core.scope import Program, Runnable
 from perdure.engine.core.services import Clock, Services
 from perdure.engine.sessions.host import new_session
 from perdure.journal.entries import RunStarted, run_key
-from perdure.ports.scheduling import Ticks
+from perdure.ports.scheduling import Plan, Ticks
 from perdure.ports.store import NewSession, SessionInfo, Store
-from perdure.scheduling.timing import Timing, latest_tick, timing_of
+from perdure.scheduling.timing import Timing, from_stored, latest_tick, stored_form, timing_of
 from perdure.types.errors import AgentError, ConfigError, NotFoundError
 from perdure.types.jsonable import jsonable
 from perdure.types.text import new_id, require_name
@@ -76,41 +77,53 @@ class Timetable:
     input: object
     metadata: dict[str, Any]
 
-    def session_id(self, tick_ms: int) -> str:
-        fraction = f".{tick_ms % 1000:03}" if tick_ms % 1000 else ""
-        return f"{self.name}-{to_datetime(tick_ms):%Y%m%dT%H%M%S}{fraction}Z"
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.program.name, *stored_form(self.timing), self.metadata)
 
     async def keep(self, services: Services) -> None:
         """Fire each tick as it comes, until it is cancelled."""
+        is_first = True
         while True:
             now = services.clock.now_ms()
             try:
-                await self.catch_up(services.store, now)
+                await self.catch_up(services.store, now, is_first)
             except AgentError as error:
                 _logger.warning("The schedule %r is held up, and will be tried again: %s", self.name, error)
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
+                is_first = False
                 await _sleep_until(services.clock, self.timing.after(now))
 
-    async def catch_up(self, store: Store, now: int) -> None:
+    async def catch_up(self, store: Store, now: int, is_first: bool = False) -> None:
         """Fire the latest tick that no worker has dealt with. A schedule that is new to the store has missed none."""
-        if (before := await store.ticks(self.name)) is None:
-            await store.tick(self.name, None, Ticks(now))
+        name, plan = self.name, self.plan
+        if (before := (await store.ticks(name)).get(name)) is None:
+            await store.tick(name, None, Ticks(plan, now))
             return
-        if (tick := latest_tick(self.timing, before.through_ms, now)) is None:
-            return
-        last = None if before.fired_ms is None else self.session_id(before.fired_ms)
-        if last is not None and await _is_unfinished(store, last):
-            if await store.tick(self.name, before, Ticks(tick, before.fired_ms)):
-                _logger.warning("The schedule %r passes a tick over, since session %r is unfinished", self.name, last)
-        else:
-            await store.tick(self.name, before, Ticks(tick, tick), self._session(tick))
+        move = partial(store.tick, name, before.through_ms)
+        last = None if before.fired_ms is None else session_of_tick(name, before.fired_ms)
+        tick = latest_tick(self.timing, before.through_ms, now)
+        if tick and is_first and from_stored(before.plan.when, before.plan.timezone).after(before.through_ms) > now:
+            await move(Ticks(plan, now, before.fired_ms))  # its times have changed, and none of the old was missed
+        elif tick is None:
+            if before.plan != plan:
+                await move(Ticks(plan, before.through_ms, before.fired_ms))
+        elif last is None or not await _is_unfinished(store, last):
+            await move(Ticks(plan, tick, tick), self._session(tick))
+        elif await move(Ticks(plan, tick, before.fired_ms)):
+            _logger.warning("The schedule %r passes a tick over, since session %r is unfinished", name, last)
 
     def _session(self, tick_ms: int) -> NewSession:
         program = self.program
         prompt = RunStarted(new_id(), program.name, program.prompt(self.input), program.kind == "workflow", at=tick_ms)
-        info = SessionInfo(self.session_id(tick_ms), program.name, metadata=self.metadata)
+        info = SessionInfo(session_of_tick(self.name, tick_ms), program.name, metadata=self.metadata)
         return new_session(info, inbox={run_key(prompt.run_id): prompt})
+
+
+def session_of_tick(schedule: str, tick_ms: int) -> str:
+    fraction = f".{tick_ms % 1000:03}" if tick_ms % 1000 else ""
+    return f"{schedule}-{to_datetime(tick_ms):%Y%m%dT%H%M%S}{fraction}Z"
 
 
 def checked_schedules(given: Iterable[Schedule]) -> list[Schedule]:

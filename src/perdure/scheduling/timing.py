@@ -63,6 +63,14 @@ def timing_of(when: object, timezone: str) -> Timing:
     return Interval(ms)
 
 
+def stored_form(timing: Timing) -> tuple[str | int, str]:
+    return (timing.ms, "UTC") if isinstance(timing, Interval) else (timing.expression, str(timing.zone))
+
+
+def from_stored(when: str | int, timezone: str) -> Timing:
+    return Cron(when, _zone(timezone)) if isinstance(when, str) else Interval(when)
+
+
 def _cron(expression: str, zone: tzinfo) -> Cron:
     from cronsim import CronSimError
 

@@ -41,7 +41,7 @@ class AgentServer:
         runtime: Holds the sessions. The server closes it when it stops. By default they are kept in memory.
         token: The bearer token. By default, PERDURE_TOKEN.
         authenticate: In place of a token, a function from a request to a `Caller`, a name, or None to refuse it.
-        schedules: It starts their runs, as a worker does, and lists them at `/v1/schedules`.
+        schedules: It starts their runs, as a worker does.
     """
 
     def __init__(

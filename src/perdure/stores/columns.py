@@ -1,12 +1,13 @@
 """How both SQL stores keep a session's listing and its due work in columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
 from perdure.journal.due import Due, due_of, may_wake
 from perdure.journal.entries import BACKGROUND_RUN, InboxItem
+from perdure.ports.scheduling import Plan, Ticks
 from perdure.ports.store import Claim, SessionInfo
 from perdure.stores.labels import labels, tags
 
@@ -44,6 +45,14 @@ def item_columns(item: InboxItem) -> DueColumns:
 def tags_column(info: SessionInfo) -> str:
     """Usage is recorded under the outermost session's, so the others need none."""
     return "{}" if info.parent else msgspec.json.encode(tags(info.metadata)).decode()
+
+
+def ticks_columns(ticks: Ticks) -> tuple[str, int, int | None]:
+    return msgspec.json.encode(ticks.plan).decode(), ticks.through_ms, ticks.fired_ms
+
+
+def read_ticks(rows: Iterable[Sequence[Any]]) -> dict[str, Ticks]:
+    return {name: Ticks(msgspec.json.decode(plan, type=Plan), *times) for name, plan, *times in rows}
 
 
 def skipped_labels(claim: Claim) -> list[str]:

@@ -283,12 +283,14 @@ class MemoryStore(Store):
     async def queues(self, now_ms: int) -> list[QueueInfo]:
         return queues_of([(due.program, 1) for due in self._unowned_dues() if due.has_come(now_ms)], self._offered())
 
-    async def ticks(self, schedule: str) -> Ticks | None:
-        return self._ticks.get(schedule)
+    async def ticks(self, schedule: str | None = None) -> dict[str, Ticks]:
+        with self._lock:
+            return {name: one for name, one in self._ticks.items() if schedule in (None, name)}
 
-    async def tick(self, schedule: str, before: Ticks | None, after: Ticks, new: NewSession | None = None) -> bool:
+    async def tick(self, schedule: str, before_ms: int | None, after: Ticks, new: NewSession | None = None) -> bool:
         with self._lock:  # `create` never waits
-            if self._ticks.get(schedule) != before or (new and not await self.create([new])):
+            through_ms = self._ticks[schedule].through_ms if schedule in self._ticks else None
+            if through_ms != before_ms or (new and not await self.create([new])):
                 return False
             self._ticks[schedule] = after
             return True

@@ -28,10 +28,6 @@ async function start() {
   byId("token").value = "";
   byId("new").hidden = !served.length;
   byId("sign-out").hidden = !token.get();
-  get("schedules").then(
-    ({ schedules }) => (byId("schedules").hidden = !schedules.length),
-    () => {},
-  );
   await show();
 }
 

@@ -6,6 +6,7 @@ import { ago, cost, count, duration, jsonOrText, moment, plural, printable } fro
 import { keptInAddress, sessionLink } from "./routes.js";
 
 const PAGE = 50;
+const LATE_MS = 60_000;
 const STATUSES = ["running", "paused", "waiting", "finished", "interrupted", "failed"];
 const PERIODS = { "": "Any time", 1: "Last hour", 24: "Last day", 168: "Last week" };
 
@@ -90,6 +91,9 @@ function runRow(run) {
   ];
 }
 
+const isMissed = (tick) => Date.now() - Date.parse(tick) > LATE_MS;
+const missed = () => badge("failed", "missed: no worker has it");
+
 export class Schedules {
   #table = h("div");
   element = page("Schedules", null, this.#table);
@@ -108,12 +112,12 @@ export class Schedules {
             sessionLink(last.session_id, {}, moment(Date.parse(last.at))),
           )
         : "Not yet",
-      h("div.buttons", moment(Date.parse(next)), timeLeft(Date.parse(next))),
+      h("div.buttons", moment(Date.parse(next)), isMissed(next) ? missed() : timeLeft(Date.parse(next))),
     ];
-    redraw(this.#table, schedules, () =>
+    redraw(this.#table, [schedules, schedules.map((one) => isMissed(one.next))], () =>
       schedules.length
         ? grid(["Schedule", "Runs", "When", "Last tick", "Next tick"], schedules.map(row))
-        : h("p.empty", "This server keeps no schedule."),
+        : h("p.empty", "No worker has a schedule."),
     );
   });
 }

@@ -1,7 +1,7 @@
 """The SQL for schedules and queues."""
 
 from perdure.ports.scheduling import QueueInfo, Ticks, queues_of
-from perdure.stores.columns import SCHEDULED
+from perdure.stores.columns import SCHEDULED, read_ticks
 from perdure.stores.postgres import reads
 from perdure.stores.postgres.database import Connection, rows
 
@@ -12,9 +12,9 @@ GROUP BY due_program
 """
 
 
-async def ticks(db: Connection, schedule: str) -> Ticks | None:
-    found = await rows(db, "SELECT through_ms, fired_ms FROM perdure.schedules WHERE name = %s", [schedule])
-    return Ticks(*found[0]) if found else None
+async def ticks(db: Connection, schedule: str | None) -> dict[str, Ticks]:
+    sql = "SELECT name, plan, through_ms, fired_ms FROM perdure.schedules"
+    return read_ticks(await (rows(db, sql) if schedule is None else rows(db, f"{sql} WHERE name = %s", [schedule])))
 
 
 async def queues(db: Connection, now_ms: int) -> list[QueueInfo]:

@@ -165,11 +165,11 @@ class PostgresStore(Store):
     async def queues(self, now_ms: int) -> list[QueueInfo]:
         return await self._run_on_holds(scheduling.queues, now_ms)
 
-    async def ticks(self, schedule: str) -> Ticks | None:
+    async def ticks(self, schedule: str | None = None) -> dict[str, Ticks]:
         return await self._run(scheduling.ticks, schedule)
 
-    async def tick(self, schedule: str, before: Ticks | None, after: Ticks, new: NewSession | None = None) -> bool:
-        calls = [writes.tick(schedule, before, after), *([writes.create(new)] if new else [])]
+    async def tick(self, schedule: str, before_ms: int | None, after: Ticks, new: NewSession | None = None) -> bool:
+        calls = [writes.tick(schedule, before_ms, after), *([writes.create(new)] if new else [])]
         if (has_moved := await self._run(writes.all_or_none, calls)) and new:
             self._thread.soon(self._thread.notifier.announce, DUE_WORK, "inbox")
         return has_moved

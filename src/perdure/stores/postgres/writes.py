@@ -13,7 +13,16 @@ from perdure.journal.entries import FORMAT, Entry, InboxItem, key_of
 from perdure.ports.scheduling import Ticks
 from perdure.ports.store import Claim, Claimed, Commit, Lease, NewSession, Reservation, room_for
 from perdure.stores.activity import RunChange, changes_in, changes_since_creation
-from perdure.stores.columns import DUE, INFO, due_columns, item_columns, read_info, skipped_labels, tags_column
+from perdure.stores.columns import (
+    DUE,
+    INFO,
+    due_columns,
+    item_columns,
+    read_info,
+    skipped_labels,
+    tags_column,
+    ticks_columns,
+)
 from perdure.stores.holds import Hold, ended_runs
 from perdure.stores.labels import labels, tags
 from perdure.stores.postgres.database import Connection, rows, transaction
@@ -138,8 +147,8 @@ def postpone(session_id: str, until_ms: int) -> Call:
     return _call("postpone", session_id, until_ms)
 
 
-def tick(schedule: str, before: Ticks | None, after: Ticks) -> Call:
-    return _call("tick", _request(), schedule, before and before.through_ms, after.through_ms, after.fired_ms)
+def tick(schedule: str, before_ms: int | None, after: Ticks) -> Call:
+    return _call("tick", _request(), schedule, before_ms, *ticks_columns(after))
 
 
 async def claim(db: Connection, claim: Claim) -> Claimed:

@@ -4,7 +4,7 @@ from sqlite3 import Connection
 
 from perdure.ports.scheduling import QueueInfo, Ticks, queues_of
 from perdure.ports.store import NewSession
-from perdure.stores.columns import SCHEDULED
+from perdure.stores.columns import SCHEDULED, read_ticks, ticks_columns
 from perdure.stores.sqlite import leases, writes
 from perdure.stores.sqlite.owners import Owners
 
@@ -14,15 +14,16 @@ WHERE {SCHEDULED} AND due_ms <= ? GROUP BY due_program, epoch
 """
 
 
-def ticks(db: Connection, schedule: str) -> Ticks | None:
-    row = db.execute("SELECT through_ms, fired_ms FROM schedules WHERE name = ?", (schedule,)).fetchone()
-    return Ticks(*row) if row else None
+def ticks(db: Connection, schedule: str | None) -> dict[str, Ticks]:
+    sql = "SELECT name, plan, through_ms, fired_ms FROM schedules"
+    return read_ticks(db.execute(sql) if schedule is None else db.execute(f"{sql} WHERE name = ?", (schedule,)))
 
 
-def tick(db: Connection, schedule: str, before: Ticks | None, after: Ticks, new: NewSession | None) -> bool:
-    if ticks(db, schedule) != before or (new and not writes.create(db, [new])):
+def tick(db: Connection, schedule: str, before_ms: int | None, after: Ticks, new: NewSession | None) -> bool:
+    (through_ms,) = db.execute("SELECT (SELECT through_ms FROM schedules WHERE name = ?)", (schedule,)).fetchone()
+    if through_ms != before_ms or (new and not writes.create(db, [new])):
         return False
-    db.execute("REPLACE INTO schedules VALUES (?, ?, ?)", (schedule, after.through_ms, after.fired_ms))
+    db.execute("REPLACE INTO schedules VALUES (?, ?, ?, ?)", (schedule, *ticks_columns(after)))
     return True
 
 

@@ -109,11 +109,11 @@ class SqliteStore(Store):
     async def queues(self, now_ms: int) -> list[QueueInfo]:
         return await self._submit(Access.READ, scheduling.queues, now_ms, self._owners)
 
-    async def ticks(self, schedule: str) -> Ticks | None:
+    async def ticks(self, schedule: str | None = None) -> dict[str, Ticks]:
         return await self._submit(Access.READ, scheduling.ticks, schedule)
 
-    async def tick(self, schedule: str, before: Ticks | None, after: Ticks, new: NewSession | None = None) -> bool:
-        if (has_moved := await self._submit(Access.SYNC, scheduling.tick, schedule, before, after, new)) and new:
+    async def tick(self, schedule: str, before_ms: int | None, after: Ticks, new: NewSession | None = None) -> bool:
+        if (has_moved := await self._submit(Access.SYNC, scheduling.tick, schedule, before_ms, after, new)) and new:
             self._watchers.notify(DUE_WORK, "inbox")
         return has_moved
 

@@ -140,14 +140,14 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION perdure.tick(
-    _format integer, _request text, _name text, _before_ms bigint, _through_ms bigint, _fired_ms bigint
+    _format integer, _request text, _name text, _before_ms bigint, _plan text, _through_ms bigint, _fired_ms bigint
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM perdure.begin_write(_format);
     IF _before_ms IS NULL THEN
-        INSERT INTO perdure.schedules VALUES (_name, _through_ms, _fired_ms) ON CONFLICT DO NOTHING;
+        INSERT INTO perdure.schedules VALUES (_name, _plan, _through_ms, _fired_ms) ON CONFLICT DO NOTHING;
     ELSE
-        UPDATE perdure.schedules SET through_ms = _through_ms, fired_ms = _fired_ms
+        UPDATE perdure.schedules SET plan = _plan, through_ms = _through_ms, fired_ms = _fired_ms
         WHERE name = _name AND through_ms = _before_ms;
     END IF;
     IF NOT FOUND THEN RETURN perdure.was_done(_request); END IF;

@@ -47,7 +47,7 @@ CREATE TABLE perdure.reservations (
     PRIMARY KEY (session, run_id)
 );
 CREATE TABLE perdure.offers (token text PRIMARY KEY, owner text NOT NULL, programs text[] NOT NULL);
-CREATE TABLE perdure.schedules (name text PRIMARY KEY, through_ms bigint NOT NULL, fired_ms bigint);
+CREATE TABLE perdure.schedules (name text PRIMARY KEY, plan text NOT NULL, through_ms bigint NOT NULL, fired_ms bigint);
 -- Which connection listens for which session's live text. Each writes its rows again when it connects.
 CREATE UNLOGGED TABLE perdure.followers (channel text, pid integer, PRIMARY KEY (channel, pid));
 

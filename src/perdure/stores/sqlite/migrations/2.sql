@@ -21,7 +21,7 @@ CREATE TABLE reservations (
     owner TEXT NOT NULL,
     PRIMARY KEY (session, run_id)
 ) WITHOUT ROWID;
-CREATE TABLE schedules (name TEXT PRIMARY KEY, through_ms INTEGER NOT NULL, fired_ms INTEGER) WITHOUT ROWID;
+CREATE TABLE schedules (name TEXT PRIMARY KEY, plan TEXT NOT NULL, through_ms INTEGER NOT NULL, fired_ms INTEGER);
 CREATE TABLE offers (token TEXT PRIMARY KEY, owner TEXT NOT NULL, programs TEXT NOT NULL) WITHOUT ROWID;
 
 -- A process of format 1 can write no more, not even to let go, so it counts as crashed.
