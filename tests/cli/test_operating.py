@@ -13,6 +13,7 @@ async def fill(url):
         for session in ("unpriced", "failed"):
             running = agent.run("Go", runtime=runtime, session=session, metadata={"tenant": "b"})
             await asyncio.gather(running, return_exceptions=True)
+        await runtime.start(agent, "Go", session="queued")
 
 
 def test_an_operator_s_day(perdure, tmp_path):
@@ -23,6 +24,7 @@ def test_an_operator_s_day(perdure, tmp_path):
 
     listed = perdure("runs", "--unknown")
     assert "outcome unknown: pay" in listed.stdout
+    assert "No worker has 'clerk', which holds up 1 session." in listed.stderr
     perdure(*shlex.split(listed.stderr.partition("perdure ")[2].partition(" (or")[0]), "--result", "7", "--by", "ann")
     assert perdure("runs", "--unknown", "--json").stdout == ""
     assert "ann found that pay took effect" in perdure("show", "lost").stdout

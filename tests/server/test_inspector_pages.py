@@ -3,7 +3,7 @@
 import asyncio
 import re
 import threading
-from datetime import date, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import Literal
 
 from playwright.sync_api import expect
@@ -264,3 +264,21 @@ def test_a_script_is_shown_with_its_calls(serve, start, page):
     for order in ("A1", "B2"):
         page.locator(".approval", has_text=order).get_by_role("button", name="Approve").click()
     expect(page.locator('.nested .call[data-state="ok"] .gist')).to_have_text(["order: A1", "order: B2"])
+
+
+def test_a_server_with_no_agents_shows_what_workers_do_and_has_them_try_again(serve, start, store, page):
+    agent = Agent(serve(Failure(400, "No"), "Mended.").model(), name="shop")
+    with Runtime(store) as runtime:
+        failing = runtime.run_sync(runtime.start(agent, "Fail", session="failing"))
+        runtime.run_sync(runtime.start(agent, "Later", session="later", at=datetime.now(UTC) + timedelta(days=3.01)))
+        sign_in(page, start().url, "later")
+        expect(page.locator(".queue .left")).to_have_text("3 d left")
+        page.keyboard.press("u")
+        expect(page.locator(".banner")).to_contain_text("No worker has “shop”, which holds up 1 session")
+        start(agent, schedules=[Schedule("0 3 1 1 *", agent, "Sum up", name="yearly")])  # a server is a worker too
+        expect(page.locator(".banner")).to_have_count(0)
+        page.get_by_role("button", name="Try again").click()
+        expect(page.locator("#needed")).to_be_empty()
+        assert runtime.run_sync(failing.result(timeout=20)) == "Mended."
+        page.get_by_role("link", name="Schedules").click()
+        expect(page.locator("tbody")).to_contain_text("yearly")

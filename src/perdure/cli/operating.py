@@ -41,7 +41,7 @@ def runs(
     as_json: o.AsJson = False,
 ) -> None:
     """List runs, with their errors and costs, the latest first."""
-    from perdure.cli.display.operations import show_runs
+    from perdure.cli.display.operations import show_runs, show_unserved
 
     chosen: dict[str, Any] = {"status": status, "agent": agent, "unknown": unknown, **_filters(since, until, metadata)}
 
@@ -53,6 +53,7 @@ def runs(
                 break
             found.append(run)
         show_runs(found, store, has_more=has_more, as_json=as_json)
+        show_unserved(await runtime.queues())
 
     _report(store, work)
 

@@ -13,6 +13,7 @@ from perdure.journal.entries import (
     RunEnded,
     RunStarted,
     SessionStatus,
+    Steered,
     StepStarted,
     ToolFinished,
     WaitEnded,
@@ -36,10 +37,7 @@ async def summary_of(service: Service, info: SessionInfo) -> schemas.SessionSumm
 
 async def session_of(service: Service, session: AnySession) -> schemas.Session:
     summary = await summary_of(service, await _info(service, session))
-    queued = [
-        schemas.Queued(run=item.run_id if isinstance(item, RunStarted) else None, text=item.message.text)
-        for item in await service.work.queued(session.id)
-    ]
+    queued = [_queued(item) for item in await service.work.queued(session.id)]
     await session.refresh()
     summary.status = _status(session)
     shown = schemas.Session(**dict(summary), pending=_pending(session), queued=queued, waits=waits_of(session))
@@ -110,6 +108,13 @@ def _status(session: AnySession) -> SessionStatus:
         is_asking = any(wait.kind in ("question", "tool") for wait in session.waits)
         return status if session.pending or is_asking else "running"
     return "running" if status == "waiting" and log.due and log.due.has_come(log.clock.now_ms()) else status
+
+
+def _queued(item: RunStarted | Steered) -> schemas.Queued:
+    if isinstance(item, Steered):
+        return schemas.Queued(run=None, text=item.message.text)
+    start = None if item.not_before is None else to_datetime(item.not_before)
+    return schemas.Queued(run=item.run_id, text=item.message.text, not_before=start)
 
 
 def _background(session: AnySession, shown: schemas.Session) -> list[schemas.BackgroundTask]:

@@ -127,8 +127,7 @@ async def interrupt(access: Checked, session: InPath) -> schemas.Session:
 async def resume(access: Checked, session: InPath) -> schemas.Session:
     """Try a failed run again from its last good entry, or carry on one that nothing is working on."""
     opened = await access.open(session, "changes")
-    with access.service.work.admitting(opened.id):
-        await access.service.work.resume(opened, retry=True)
+    await access.service.work.retry(opened)
     return await session_of(access.service, opened)
 
 

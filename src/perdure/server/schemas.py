@@ -138,6 +138,7 @@ class WaitList(BaseModel):
 class Queued(BaseModel):
     run: str | None = Field(description="Null for steering.")
     text: str
+    not_before: datetime | None = Field(default=None, exclude_if=lambda at: at is None, description="If it is delayed.")
 
 
 class BackgroundTask(BaseModel):

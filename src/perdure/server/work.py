@@ -16,7 +16,7 @@ from perdure.engine.core.scope import Caller, Program, Runnable
 from perdure.engine.flows.program import WorkflowProgram
 from perdure.engine.sessions import requests
 from perdure.engine.sessions.host import Handle
-from perdure.journal.entries import Client, RunStarted, Steered, run_key, steer_key
+from perdure.journal.entries import Client, RunResumed, RunStarted, Steered, run_key, steer_key
 from perdure.journal.transcript import parse_arguments
 from perdure.ports.store import SessionInfo
 from perdure.run import Run, resume
@@ -31,7 +31,7 @@ from perdure.types.errors import SessionError, StoreError, describe
 from perdure.types.input import AgentInput
 from perdure.types.jsonable import with_defaults
 from perdure.types.output import RunError
-from perdure.types.text import require_name
+from perdure.types.text import new_id, require_name
 
 _RECONNECT_SECONDS = 5
 AnySession = Session[Any, Any]
@@ -156,6 +156,17 @@ class Work:
         if (program := self._programs.get(name)) is None:
             raise _not_served(session, name)
         return self._attend(session, await resume(self._runtime.internal, owner, run_id, Caller(program), retry=retry))
+
+    async def retry(self, session: AnySession) -> None:
+        """Resume it, even if it has failed. One whose agent is not served here is left to a worker that has it."""
+        owner = await session.internal.here()
+        run_id, name, _ = await requests.run_to_resume(owner)
+        if name in self._programs or name not in await self._store.offered():
+            with self.admitting(session.id):
+                await self.resume(session, retry=True)
+        elif (run := owner.log.state.run) and run.id == run_id and run.can_retry and run.cause != "cancellation":
+            again = RunResumed(run_id, name, at=owner.log.clock.now_ms())
+            await requests.post(owner, f"retry:{new_id()}", again)
 
     async def carry_on(self, session: AnySession) -> None:
         """Resume the session now if it is due, so that the answer to the request shows that."""

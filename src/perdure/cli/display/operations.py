@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from perdure import RunInfo, UsageRow
+from perdure import QueueInfo, RunInfo, UsageRow
 from perdure.cli.display import figures
 from perdure.cli.display.tables import STATUS_STYLES, show_table
 from perdure.cli.hints import Hints
@@ -27,6 +27,18 @@ def show_runs(runs: Sequence[RunInfo], store: str | None, *, has_more: bool, as_
         tell("No run matches.")
     if has_more:
         tell(f"These are the latest {len(runs)}. `--limit 0` lists them all.")
+
+
+def show_unserved(queues: Sequence[QueueInfo]) -> None:
+    for queue in queues:
+        if not queue.workers:
+            tell(
+                f"No worker has {queue.agent!r}, which holds up {_sessions(queue.due)}. Start one with `perdure worker`."
+            )
+
+
+def _sessions(count: int) -> str:
+    return f"{count:,} session{'s' * (count != 1)}"
 
 
 def _run_cells(run: RunInfo) -> list[tuple[str, str]]:
@@ -71,7 +83,7 @@ def _usage_cells(row: UsageRow) -> tuple[str, ...]:
 
 
 def show_purged(session_ids: Sequence[str], *, dry_run: bool) -> None:
-    count = f"{len(session_ids):,} session{'s' * (len(session_ids) != 1)}"
+    count = _sessions(len(session_ids))
     for session_id in session_ids if dry_run else ():
         out.write(f"{printable(session_id)}\n")
     tell(f"This would delete {count}." if dry_run else f"Deleted {count}.")

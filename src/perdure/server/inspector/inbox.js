@@ -2,8 +2,8 @@
 
 import { get, post, sessionPath } from "./api.js";
 import { answerForm, approvalForm, replies, settlementForm } from "./asks.js";
-import { action, badge, byId, coalesced, fill, h, page, setTitle, timeLeft } from "./dom.js";
-import { ago, exact, moment, printable } from "./format.js";
+import { action, badge, byId, coalesced, fill, h, hasChanged, page, setTitle, timeLeft } from "./dom.js";
+import { ago, exact, moment, plural, printable } from "./format.js";
 import { fields, text } from "./outputs.js";
 import { sessionLink } from "./routes.js";
 
@@ -31,6 +31,7 @@ export class Inbox {
   #limit = PAGE;
   #cards = new Map();
   #latestFailure = 0;
+  #unserved = h("div");
   #list = h("div.cards");
   #empty = h(
     "div.empty",
@@ -43,7 +44,15 @@ export class Inbox {
   #filters = Object.entries({ "": "All", ...KINDS }).map(([kind, label]) =>
     h("button.chip", { value: kind, "aria-pressed": String(!kind), onclick: () => this.#filter(kind) }, label, h("b")),
   );
-  element = page("Needs you", this.#seen, h("div.buttons", this.#filters), this.#empty, this.#list, this.#more);
+  element = page(
+    "Needs you",
+    this.#seen,
+    h("div.buttons", this.#filters),
+    this.#unserved,
+    this.#empty,
+    this.#list,
+    this.#more,
+  );
 
   tick = coalesced(async () => {
     const found = await readAttention(this.#limit).catch(() => null);
@@ -57,7 +66,9 @@ export class Inbox {
     this.#latestFailure = Date.parse(found.failed[0]?.at);
     this.#seen.hidden = !found.failed.length;
     this.#more.hidden = Object.keys(KINDS).every(isWhole);
-    this.#empty.hidden = this.#cards.size > 0;
+    if (hasChanged(this.#unserved, found.unserved)) fill(this.#unserved, Object.entries(found.unserved).map(unserved));
+    this.#unserved.hidden = !this.#unserved.children.length;
+    this.#empty.hidden = this.#cards.size > 0 || !this.#unserved.hidden;
     this.most = found.most;
   });
 
@@ -101,6 +112,11 @@ export class Inbox {
     }
     this.tick();
   }
+}
+
+function unserved([agent, due]) {
+  const words = `No worker has “${printable(agent)}”, which holds up ${plural(due, "session")}. Start a worker with it.`;
+  return h("p.banner", { "data-state": "paused" }, h("span", words));
 }
 
 function asked(session) {

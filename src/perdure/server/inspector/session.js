@@ -5,7 +5,7 @@ import { replies } from "./asks.js";
 import { BackgroundTray } from "./background.js";
 import { contextPlot, Timeline } from "./charts.js";
 import { Composer } from "./composer.js";
-import { action, badge, byId, coalesced, fill, h, hasChanged, reveal, setTitle } from "./dom.js";
+import { action, badge, byId, coalesced, fill, h, hasChanged, reveal, setTitle, timeLeft } from "./dom.js";
 import { cost, count, exact, isActive, moment, plural } from "./format.js";
 import { fields } from "./outputs.js";
 import { open, sessionLink } from "./routes.js";
@@ -233,9 +233,10 @@ export class SessionView {
     this.#drawBanners();
   }
 
-  #queued({ run, text }) {
+  #queued({ run, text, not_before: start }) {
     const withdraw = run && h("button.quiet", { onclick: () => this.withdraw(run) }, "Withdraw");
-    return h("li", badge("queued", run ? "queued" : "steering"), h("span", text.slice(0, 300)), withdraw);
+    const state = badge("queued", run ? "queued" : "steering");
+    return h("li", state, h("span", text.slice(0, 300)), start && timeLeft(Date.parse(start)), withdraw);
   }
 
   #drawFailures() {
@@ -260,11 +261,11 @@ export class SessionView {
         banner("unknown", `${plural(unknown.length, "call")} may or may not have taken effect.`, "Show", () =>
           this.#reveal(unknown[next++ % unknown.length]),
         ),
-      !parent && isServed && status === "failed" && banner("failed", "The last run failed.", "Try again", this.resume),
+      !parent && status === "failed" && banner("failed", "The last run failed.", "Try again", this.resume),
       !parent &&
         !isServed &&
         status === "running" &&
-        banner("queued", "Its agent is not served here. If no other process is running it, use “perdure resume”."),
+        banner("queued", "Its agent is not served here. If no worker has it either, use “perdure resume”."),
     );
   }
 }

@@ -45,6 +45,7 @@ class Attention(BaseModel):
     paused: list[Session] = []
     unknown: list[Unknown] = []
     failed: list[Failure] = []
+    unserved: dict[str, int] = {}  # how many sessions are due for each agent that no worker has
 
 
 @router.get("/attention")
@@ -61,6 +62,8 @@ async def attention(
     unknown = [(run, call) for run in unsettled for call in run.unknown][:MOST]
     failed = await store.runs(RunQuery("failed", metadata=seen, since_ms=failed_since, limit=MOST))
     found = Attention(counts={"paused": len(paused), "unknown": len(unknown), "failed": len(failed)})
+    if limit and not seen:  # the queues are everybody's, so they are for those who see all
+        found.unserved = {one.agent: one.due for one in await service.runtime.queues() if not one.workers}
     for info in sorted(paused, key=lambda one: one.updated_ms)[:limit]:  # the longest waiting first
         with suppress(NotFoundError):  # deleted a moment ago
             found.paused.append(await session_of(service, await service.runtime.open(info.id)))
