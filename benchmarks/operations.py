@@ -30,7 +30,8 @@ QUESTIONS = [
     ("A month's usage by tenant", "usage", UsageQuery("tenant", since_ms=MONTH_AGO)),
     ("… by model", "usage", UsageQuery("model", since_ms=MONTH_AGO)),
     ("… by day, for one tenant", "usage", UsageQuery("day", {"tenant": "t7"}, MONTH_AGO)),
-    ("… by one key, filtered by another", "usage", UsageQuery("tenant", {"region": "eu"}, MONTH_AGO)),
+    ("… by user, for one tenant", "usage", UsageQuery("user", {"tenant": "t7"}, MONTH_AGO)),
+    ("… by tenant, with metadata that all have", "usage", UsageQuery("tenant", {"region": "eu"}, MONTH_AGO)),
     ("A budget's check", "usage", UsageQuery(None, {"tenant": "t7"}, MONTH_AGO // DAY_MS * DAY_MS)),
     ("Sessions by a filter of 100 keys", "sessions", Query(metadata={f"k{n}": n for n in range(100)})),
 ]
@@ -47,7 +48,7 @@ def session(n):
         e.ModelReplied(Message.assistant("Done"), StopReason.STOP, usage, at=at + 4),
         e.RunEnded(f"run{n}", "finished" if n % 20 else "failed", at=at + 5),
     ]
-    metadata = {"tenant": f"t{n % TENANTS}", "ticket": n, "region": "eu"}
+    metadata = {"tenant": f"t{n % TENANTS}", "user": f"u{n % 1_001}", "ticket": n, "region": "eu"}
     info = SessionInfo(f"s{n}", agent, "waiting", metadata, created_ms=at, updated_ms=at)
     return NewSession(info, entries, due=Due(NOW + DAY_MS + n, agent, f"run{n}"))
 

@@ -205,3 +205,12 @@ async def test_deleted_text_cannot_be_read_from_the_files(sqlite_url, opened, ho
     path = Path(sqlite_url.removeprefix("sqlite:///"))
     read = subprocess.run(["cat", path, f"{path}-wal"], capture_output=True, check=True).stdout  # keeps our locks
     assert (b"kept" in read, b"secret" in read) == (True, False)
+
+
+async def test_a_file_too_large_to_write_anew_is_told_of_once(sqlite_url, opened, monkeypatch, caplog):
+    monkeypatch.setattr("perdure.stores.sqlite.erasing.MAX_REWRITE_BYTES", 0)
+    store = opened(sqlite_url)
+    for name in "ab":
+        await store.create([new(name)])
+        assert await purged(store, Purge(2**60)) == [name]
+    assert caplog.text.count("VACUUM") == 1

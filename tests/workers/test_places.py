@@ -246,6 +246,7 @@ async def test_a_claim_that_is_under_way_at_a_stop_is_given_back(store_url, monk
         ([use], {"max_runs": 0}, "max_runs"),
         ([use], {"slice_seconds": 0}, "slice_seconds"),
         ([use], {"share_by": ["tenant"]}, "share_by"),
+        ([use], {"max_runs": None}, "not None"),
         ([use], {"schedules": [use]}, "Schedule objects"),
     ],
 )

@@ -165,7 +165,7 @@ async def test_three_workers_fire_each_tick_once(deployment):
 async def test_a_server_keeps_its_schedules_and_shows_each_caller_their_own(deployment):
     schedules = [
         Schedule(0.2, digest, name="often", metadata={"owner": "ann"}),
-        Schedule("0 3 1 1 *", digest, name="yearly", timezone="Europe/Oslo"),
+        Schedule("0 3 1 1 *", digest, name="yearly", timezone=ZoneInfo("Europe/Oslo")),
     ]
     callers = {"ann": "ann", "bob": "bob", "root": Caller("root", sees="all")}
     server = AgentServer(

@@ -5,6 +5,7 @@ import hashlib
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import tzinfo
 from functools import partial
 from typing import Any
 
@@ -34,7 +35,7 @@ class Schedule:
     Args:
         when: A cron expression such as `"0 3 * * *"`, or an interval.
         agent: The agent or workflow to run, with `input`.
-        timezone: The one in which the cron expression is read, such as `"Europe/Oslo"`.
+        timezone: The one in which the cron expression is read, such as `"Europe/Oslo"`, or its `ZoneInfo`.
         name: What the store knows it by. By default it is made from the other arguments, and changes with them.
         metadata: For each tick's session, which also gets the schedule's name under `"schedule"`.
     """
@@ -45,11 +46,11 @@ class Schedule:
         agent: Runnable[Any, Any],
         input: object = None,
         *,
-        timezone: str = "UTC",
+        timezone: str | tzinfo = "UTC",
         name: str | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> None:
-        timing = timing_of(when, timezone)
+        timing = timing_of(when, str(timezone) if isinstance(timezone, tzinfo) else timezone)
         if not isinstance(agent, Runnable):
             raise ConfigError(f"A schedule takes its times, an agent or a workflow, and an input; not {agent!r}")
         message, metadata = agent.internal.prompt(input), json_object(metadata or {}, "metadata")

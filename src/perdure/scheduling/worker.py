@@ -42,6 +42,8 @@ class Settings:
     grace: float | None
 
     def __post_init__(self) -> None:
+        if self.max_runs is None or self.slice_seconds is None:
+            raise ConfigError("A worker's max_runs and slice_seconds must be numbers, not None")
         require_number("max_runs", self.max_runs, 1, inclusive=True)
         require_number("slice_seconds", self.slice_seconds)
         require_number("grace", self.grace, inclusive=True)

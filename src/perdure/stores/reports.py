@@ -29,6 +29,7 @@ class Dialect(NamedTuple):
 
     schema: str
     tag: str  # the value of the tag whose key is given
+    has_tag: str  # takes a key and a value
     is_unsummed: str  # of a request that is not yet in `usage_days`
     unknown_calls: str  # JSON, for the run `r`
     is_step: str  # of the session `s`
@@ -128,7 +129,7 @@ def _from_requests(
     time = "at_ms + 0" if only_unsummed else "at_ms"  # which keeps its index from being chosen
     conditions = [Statement(f"{time} >= ? AND {time} < ?", [since, until])]
     conditions += [Statement(dialect.is_unsummed)] * only_unsummed
-    where = _all([*conditions, *(Statement(f"{dialect.tag} = ?", pair) for pair in tags(query.metadata).items())])
+    where = _all([*conditions, *(Statement(dialect.has_tag, pair) for pair in tags(query.metadata).items())])
     sums = "count(*), sum(input_tokens), sum(output_tokens), coalesce(sum(cost), 0), count(*) - count(cost)"
     sql = f"SELECT {group.sql}, {sums}, false FROM {dialect.schema}requests WHERE {where.sql} GROUP BY 1"
     return Statement(sql, [*group.values, *where.values])

@@ -14,6 +14,7 @@ from perdure.stores.reports import STEP, Dialect, has_labels
 DIALECT = Dialect(
     schema="perdure.",
     tag="(tags ->> ?::text)",
+    has_tag="tags ->> ?::text = ?",
     is_unsummed="NOT is_summed",
     unknown_calls="""(
         SELECT json_agg(json_build_array(call_id, name, seq))::text

@@ -4,6 +4,7 @@ SQLite overwrites a deleted row, but copies of it may be left in two places: the
 unused part of a page that the row was once moved from. Only writing the whole file anew clears those parts.
 """
 
+import logging
 import sqlite3
 from contextlib import suppress
 
@@ -14,11 +15,12 @@ _WAIT_MS = 100  # for other connections, after which it is left for another try
 _USED_BYTES = """
 SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size
 """
+_logger = logging.getLogger("perdure")
 
 
 class Eraser:
     def __init__(self) -> None:
-        self._must_empty_log = self._must_rewrite = False
+        self._must_empty_log = self._must_rewrite = self._has_warned = False
 
     def __bool__(self) -> bool:
         """Whether there is something left to do."""
@@ -33,17 +35,22 @@ class Eraser:
             return
         db.execute(f"PRAGMA busy_timeout = {_WAIT_MS}")
         if self._must_rewrite and may_rewrite:
-            self._must_rewrite, self._must_empty_log = not _rewrite(db), True
+            self._must_rewrite, self._must_empty_log = not self._rewrite(db), True
         with suppress(sqlite3.Error):
             self._must_empty_log = bool(db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
         db.execute(f"PRAGMA busy_timeout = {round(schema.BUSY_SECONDS * 1000)}")
 
-
-def _rewrite(db: sqlite3.Connection) -> bool:
-    """False if it is worth another try."""
-    try:
-        if db.execute(_USED_BYTES).fetchone()[0] <= MAX_REWRITE_BYTES:
-            db.execute("VACUUM")
-    except sqlite3.Error as error:
-        return schema.error_code(error) != sqlite3.SQLITE_BUSY
-    return True
+    def _rewrite(self, db: sqlite3.Connection) -> bool:
+        """False if it is worth another try."""
+        try:
+            if db.execute(_USED_BYTES).fetchone()[0] <= MAX_REWRITE_BYTES:
+                db.execute("VACUUM")
+            elif not self._has_warned:
+                self._has_warned = True
+                _logger.warning(
+                    "Deleted sessions have been overwritten, but a few fragments may be left in the SQLite file, "
+                    "which is too large to write anew without stalling runs. At a quiet time, run: sqlite3 FILE VACUUM"
+                )
+        except sqlite3.Error as error:
+            return schema.error_code(error) != sqlite3.SQLITE_BUSY
+        return True

@@ -17,6 +17,7 @@ from perdure.stores.sqlite.recording import SUMMED_TOGETHER
 DIALECT = Dialect(
     schema="",
     tag="json_extract(tags, '$.\"' || ? || '\"')",
+    has_tag="instr(tags, json_quote(?) || ':' || json_quote(?))",  # exact, since a quote within a tag is escaped
     is_unsummed=f"n > (SELECT max(n) FROM requests) / {SUMMED_TOGETHER} * {SUMMED_TOGETHER}",
     unknown_calls="""(
         SELECT json_group_array(json_array(call_id, name, seq)) FROM unknown_calls WHERE session = s.n AND run = r.n
