@@ -190,3 +190,23 @@ async def test_an_answer_that_only_the_real_type_can_refuse_is_refused_or_asked_
         assert (await (await session.resume()).output()).status == "paused"
         await session.answer(session.waits[0].id, Card(last4="4242"))
         assert await (await session.resume()).result() == "4242"
+
+
+@pytest.mark.parametrize("wording", ["Go", "Reworded"])
+async def test_an_agent_or_a_workflow_that_is_renamed_keeps_its_steps_by_an_alias(deploy, steps, done, wording):
+    async def inner(flow):
+        return [await flow.call(steps("a")), await flow.receive("go")]
+
+    def version(prompt, suffix, aliases):
+        agent = Agent(model, name=f"agent{suffix}", aliases=["agent"] * aliases)
+        nested = workflow(inner, name=f"inner{suffix}", aliases=["inner"] * aliases)
+
+        async def job(flow):
+            return [await flow.run(agent, prompt), await flow.run(nested, {}), await flow.run(agent, "Next")]
+
+        return job
+
+    model = ScriptedModel("first", "second")
+    await deploy(version("Go", "", False))
+    assert await deploy(version(wording, "2", True), "go") == ["first", ["a:", "sent"], "second"]
+    assert done == ["a:"]

@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import time
 from datetime import datetime
 from decimal import Decimal
 
@@ -47,6 +48,7 @@ def awaiting(step):
         (awaiting(lambda flow: flow.call(tool(lambda: object(), name="make"))), "ran, but its result must be JSON"),
         (awaiting(lambda flow: flow.call(echo, float("nan"))), "must be JSON"),
         (awaiting(lambda flow: flow.call(echo, 1, 2)), "echo takes value"),
+        (awaiting(lambda flow: flow.call(echo, valeu=1)), "step echo was given invalid arguments: value"),
         (awaiting(lambda flow: flow.call(Agent(ScriptedModel()))), "flow.run"),
         (awaiting(lambda flow: flow.run(echo, {})), "flow.call"),
         (awaiting(lambda flow: flow.sleep(datetime(2030, 1, 1))), "aware"),
@@ -126,6 +128,33 @@ async def test_values_are_the_same_the_first_time_as_in_a_replay(sqlite_url):
     async with SimulatedRuntime(sqlite_url) as runtime:
         await job.run({"invoice": invoice, "scan": b"\xff\xfe"}, runtime=runtime)
     assert len(seen) > 1 and seen == [(seen[0][0], (invoice, b"\xff\xfe", {1}), [1, 2])] * len(seen)
+
+
+async def test_a_function_cannot_change_the_workflows_own_objects():
+    def change(invoice: Invoice, notes):
+        invoice.total += 1
+        notes.append("changed")
+
+    @workflow
+    async def job(flow):
+        await flow.call(change, invoice := Invoice(grandTotal=1), notes := [])
+        return [int(invoice.total), notes]
+
+    assert (await job.run({})).value == [1, []]
+
+
+async def test_a_function_with_no_named_parameters_is_a_step():
+    def join(*words, between=" "):
+        return between.join(words)
+
+    @workflow
+    async def job(flow):
+        seen.append((await flow.call(time.time), await flow.call(join, "a", "b", between="-")))
+        await flow.now()
+
+    seen = []
+    await job.run({}, runtime=SimulatedRuntime())
+    assert len(seen) > 1 and set(seen) == {(seen[0][0], "a-b")}
 
 
 def test_a_type_checker_follows_steps():

@@ -9,13 +9,13 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 from perdure.context import AgentContext
 from perdure.engine.calls.children import ProgramTool
 from perdure.engine.core.scope import Deps, Runnable
+from perdure.engine.flows.arguments import copied, with_named_arguments
 from perdure.engine.flows.replay import Replay, Step
-from perdure.engine.flows.steps import AgentStep, ToolStep, tool_of, validated, value_of
+from perdure.engine.flows.steps import AgentStep, ToolStep, validated, value_of
 from perdure.journal.entries import StepStarted, WaitKind, WaitStarted
 from perdure.tools.base import Tool
-from perdure.tools.function import FunctionTool
 from perdure.tools.stored import stored_type, to_stored
-from perdure.types.errors import ConfigError
+from perdure.types.errors import ConfigError, ToolError
 from perdure.types.text import clean, new_id, require_name
 from perdure.types.time import Duration, duration_ms, time_ms, to_datetime
 
@@ -62,13 +62,17 @@ class Flow(Generic[Deps]):
         self._replay.require_inside()
         if isinstance(tool, Runnable) and not isinstance(tool, Tool):
             raise ConfigError(f"An agent is a step with flow.run({tool.name}, input), not with flow.call")
-        tool = tool_of(tool)
-        objects = _by_name(tool, args, kwargs) if args else kwargs
+        tool, objects = with_named_arguments(tool, args, kwargs)
         written = to_stored(objects, f"An argument of {tool.name}")
-        if isinstance(tool, ProgramTool):
-            tool.validate(written)
-            return await self._take("run", tool, tool, written)
-        return await self._take("call", tool, ToolStep(tool, validated(tool, objects, written)), written)
+        try:
+            if isinstance(tool, ProgramTool):
+                tool.validate(written)
+                step: Tool = tool
+            else:
+                step = ToolStep(tool, validated(tool, copied(objects, written), written))
+        except ToolError as error:
+            raise ToolError(f"The step {tool.name} was given invalid arguments: {error}") from None
+        return await self._take("run" if step is tool else "call", tool, step, written)
 
     async def run(self, program: Runnable[T, Any], input: object = None) -> T:
         """Run an agent, or a workflow with a mapping of its arguments, and give its typed value.
@@ -137,10 +141,3 @@ class Flow(Generic[Deps]):
             new_id("wait"), kind, name, replay.scope.program.name, deadline, stored.schema if stored else None
         )
         return replay.take(Step(opening, stored.load if stored else None))
-
-
-def _by_name(tool: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = list(tool.signature.parameters if isinstance(tool, FunctionTool) else tool.parameters.get("properties", ()))
-    if len(args) > len(names) or (kwargs and not kwargs.keys().isdisjoint(names[: len(args)])):
-        raise TypeError(f"{tool.name} takes {', '.join(names) or 'no arguments'}, each once")
-    return dict(zip(names, args, strict=False), **kwargs)

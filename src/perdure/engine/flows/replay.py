@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perdure.engine.calls.children import ProgramTool
 from perdure.engine.core.event_loop import WorkflowLoop
 from perdure.engine.core.limits import limit_reached
 from perdure.engine.core.scope import RunScope
@@ -195,6 +196,17 @@ class Replay:
             elif step_id in log.state.calls:
                 self.to_cancel.append(log.state.calls[step_id])
 
+    def _under_recorded_name(self, step: Step) -> e.StepStarted | e.WaitStarted:
+        """An agent or a workflow that has been renamed finds its records under its aliases."""
+        if not (isinstance(step.tool, ProgramTool) and step.tool.internal.aliases):
+            return step.asked
+        forms = [step.asked, *(replace(step.asked, name=alias) for alias in step.tool.internal.aliases)]
+        unclaimed = self._unclaimed
+        for find in (unclaimed.exact, unclaimed.lost, lambda key: unclaimed.earliest(key[0])):
+            if form := next((form for form in forms if find(identity(form))), None):
+                return form
+        return step.asked
+
     def _match(self) -> None:
         """Steps that are asked for together take exact matches first."""
         asked, self._asked, unclaimed = self._asked, [], self._unclaimed
@@ -203,7 +215,9 @@ class Replay:
                 continue
             if not unclaimed:
                 self._record(step, step.asked)
-            elif record := unclaimed.exact(key := identity(step.asked)):
+                continue
+            step.asked = self._under_recorded_name(step)
+            if record := unclaimed.exact(key := identity(step.asked)):
                 self._claim(step, record, is_exact=True)
             elif (lost := unclaimed.lost(key)) and lost.taken_by and step.asked.kind in _HAVE_EFFECTS:
                 raise AgentError(
@@ -281,8 +295,8 @@ class Replay:
         except ToolError as problem:
             if not _has_same_type(step):
                 raise AgentError(
-                    f"The recorded value of {_shown(step.recorded)} does not fit the type that {_shown(step.asked)} "
-                    f"now has: {problem}. {_MEND}"
+                    f"The recorded value of {_shown(step.recorded)} does not fit the type that the step has in the "
+                    f"present code: {problem}. {_MEND}"
                 ) from None
             session_id = self.scope.root.log.session_id
             _logger.warning(

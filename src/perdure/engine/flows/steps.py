@@ -42,7 +42,7 @@ def _return_type(tool: FunctionTool[..., Any]) -> StoredType | None:
 
 
 def validated(tool: Tool, objects: dict[str, Any], written: dict[str, Any]) -> Arguments:
-    """The caller's objects reach a function as they are. Raises `ToolError`."""
+    """Objects reach a function without passing through JSON. Raises `ToolError`."""
     if isinstance(tool, FunctionTool):
         with suppress(ValueError):
             return Arguments(written, tool.validate_objects(objects))
