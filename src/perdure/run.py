@@ -77,7 +77,7 @@ class Run(Generic[Output]):
         await waiter.wait()
         report, program = await report_of(owner, waiter), self._caller.program
         program = program.reached.get(report.agent, program)
-        is_ours = report.agent in program.names
+        is_ours = report.agent in program.names or program.parse_answer is not None  # text is never its value
         try:
             if is_ours and report.status == "finished" and (report.answer is None) != (program.parse_answer is None):
                 raise ToolError(f"it is {'text' if report.answer is None else 'JSON'}")

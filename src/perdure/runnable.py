@@ -85,4 +85,10 @@ class RunsInOneCall(Runnable[Output, Deps]):
         feed = waiter.feed(owner.live.bus) if is_read else None
         async with requests.attended(owner, waiter):
             is_new = await requests.send(owner, waiter, message, retry=True)
-            yield Run(hosts, owner.id, run_id, caller, (owner, waiter), feed if is_new else None)
+            try:
+                yield Run(hosts, owner.id, run_id, caller, (owner, waiter), feed if is_new else None)
+            except (ConfigError, SessionError) as error:
+                # An earlier run cannot go on. Whoever mends that sends this prompt again, which must not run twice.
+                if is_new and error is waiter.error and not owner.services.is_closing and not owner.is_remote:
+                    await requests.withdraw(owner, run_id)
+                raise

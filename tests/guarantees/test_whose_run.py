@@ -87,12 +87,23 @@ async def test_the_agent_that_the_run_names_carries_it_on(runtime, paid, by):
     assert paid == [("b", None)]
 
 
-async def test_a_caller_with_another_agent_is_told_which_is_needed(store_url, paid):
+@pytest.mark.parametrize(("store_url", "is_decided"), [("sqlite", False), ("postgresql", True)], indirect=["store_url"])
+async def test_a_caller_with_another_agent_is_told_which_is_needed(store_url, paid, is_decided):
+    desk, billing = payer("desk", paid, approval=False), payer("billing", paid)
     async with Runtime(store_url) as runtime:
-        await approved(runtime, payer("billing", paid))
+        session = await runtime.session(billing, "s")
+        await session.run("Pay")
+        if is_decided:
+            await session.approve(session.pending[0].id)
         with pytest.raises(SessionError, match="'billing'"):
-            await payer("desk", paid).run("Hello", runtime=runtime, session="s")
-    assert paid == []
+            await desk.run("Hello", runtime=runtime, session="s")
+        assert paid == []
+
+        for pending in session.pending:
+            await session.approve(pending.id)
+        await (await session.resume()).result()
+        await desk.run("Hello", runtime=runtime, session="s")
+    assert paid == [("billing", None), ("desk", None)]
 
 
 async def test_an_alias_serves_a_rename(runtime, paid):
@@ -190,12 +201,13 @@ def test_a_loop_that_is_closed_in_mid_run_gives_its_lease_up(any_store_url, paid
     gc.collect()  # so that what the closed loop has left is not finalised inside another test
 
 
-@pytest.mark.parametrize("is_stored_first", [False, True])
-async def test_a_run_that_is_cancelled_while_its_prompt_is_stored_is_withdrawn(store, paid, is_stored_first):
+@pytest.mark.parametrize(("is_stored_first", "times"), [(False, 1), (True, 1), (True, 3)])
+async def test_a_run_that_is_cancelled_while_its_prompt_is_stored_is_withdrawn(store, paid, is_stored_first, times):
     async def cancel(write):
         result = await write() if is_stored_first else None
-        task.cancel()
-        await asyncio.sleep(0.01)
+        for _ in range(times):
+            task.cancel()
+            await asyncio.sleep(0.01)
         return result or await write()
 
     (faulty := Faulty(store)).at(1, cancel, among=["post"])
@@ -203,6 +215,24 @@ async def test_a_run_that_is_cancelled_while_its_prompt_is_stored_is_withdrawn(s
         agent = payer("a", paid, approval=False)
         await asyncio.wait([task := asyncio.create_task(agent.run("Pay", runtime=runtime, session="s"))])
         assert (task.cancelled(), await runtime.resume_unfinished(agent), paid) == (True, [], [])
+
+
+async def test_a_queued_prompt_is_withdrawn_however_often_its_caller_is_cancelled(store, paid):
+    async def cancel_again(write):
+        task.cancel()
+        await asyncio.sleep(0.01)
+        return await write()
+
+    async with Runtime(faulty := Faulty(store)) as runtime:
+        session = await runtime.session(agent := payer("a", paid), "s")
+        await session.run("Pay")
+        task = asyncio.create_task(agent.run("Pay again", runtime=runtime, session="s", key="k"))
+        await until(lambda: store.find("s", "run:k"))
+        await asyncio.sleep(0.05)
+        faulty.at(1, cancel_again, among=["withdraw"])
+        task.cancel()
+        await asyncio.wait([task])
+        assert (task.cancelled(), await session.withdraw("k")) == (True, False)
 
 
 async def test_one_unreadable_session_is_named_and_the_rest_resume(store_url, paid, caplog):
@@ -323,6 +353,12 @@ async def test_a_changed_output_type_names_the_session_and_the_key(runtime, befo
     await Agent(ScriptedModel('{"value": 1}'), output=before).run("Go", runtime=runtime, session="job", key="count")
     with pytest.raises(ToolError, match="'count' in session 'job'"):
         await Agent(ScriptedModel(), output=after).run("Go", runtime=runtime, session="job", key="count")
+
+
+async def test_another_agents_text_is_not_given_as_a_typed_value(runtime):
+    await Agent(ScriptedModel("One"), name="old").run("Go", runtime=runtime, session="job", key="count")
+    with pytest.raises(ToolError, match="'count' in session 'job'"):
+        await Agent(ScriptedModel(), output=int).run("Go", runtime=runtime, session="job", key="count")
 
 
 async def test_a_tools_traceback_is_logged(caplog):

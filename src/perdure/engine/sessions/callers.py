@@ -21,7 +21,7 @@ from perdure.types.errors import AgentError
 from perdure.types.text import new_id
 
 # Seconds before a waiter is told that nobody has the agent. One who has left the run to workers waits for one to start.
-_FIRST_SEARCH, _SENDERS_PATIENCE, _FOLLOWERS_PATIENCE = 1, 1, 15
+_FIRST_SEARCH, _FIRST_SEARCH_IF_PARKED, _SENDERS_PATIENCE, _FOLLOWERS_PATIENCE = 1, 2.5, 1, 15
 
 
 class Job(NamedTuple):
@@ -217,9 +217,18 @@ class Callers:
             if isinstance(worker, WorkerWaiter):
                 worker.has_had_lease = True
         if due and self._search and self._search[0] == due.program and self._search[1].done():
-            is_stranded = due.has_come(self._services.clock.now_ms()) and not self._is_reserved_elsewhere(due.run_id)
-            for waiter in self._run_waiters() if is_stranded else ():
+            for waiter in () if self._is_reserved_elsewhere(due.run_id) else self._held_up_by(due):
                 self.finish(waiter, self._search[1].result())
+
+    def _held_up_by(self, due: Due) -> list[RunWaiter]:
+        """Those who need another's help with this run. Behind a parked one, that is only the senders of later ones."""
+        waiters = self._run_waiters()
+        if any(one.can_run(due.program) for one in waiters):
+            return []
+        if due.has_come(self._services.clock.now_ms()):
+            return waiters
+        is_parked = self._log.state.active_run is not None
+        return [one for one in waiters if is_parked and one.may_run and one.run_id != due.run_id]
 
     async def follow(self, is_held_elsewhere: bool) -> None:
         """Call it without the lease, when nothing more can be done now. It arranges the next look, if one is needed."""
@@ -242,15 +251,15 @@ class Callers:
             self._wake()
 
     def _arrange_next_look(self, due: Due | None, now: int) -> None:
-        is_for_others = due and due.has_come(now) and not any(one.can_run(due.program) for one in self._run_waiters())
-        needed = due.program if due and is_for_others else None
+        needed = due.program if due and self._held_up_by(due) else None
         self.stop_timers(keeping_search_for=needed)
         if due is None:
             return
         if due.at_ms is not None and due.at_ms > now:
             self._cancel_timer = self._services.clock.call_at(due.at_ms, self._wake)
         if needed and self._search is None:
-            self._search = needed, asyncio.create_task(self._until_no_worker_has(needed))
+            delay = _FIRST_SEARCH if due.has_come(now) else _FIRST_SEARCH_IF_PARKED
+            self._search = needed, asyncio.create_task(self._until_no_worker_has(needed, delay))
         is_parked = (run := self._log.state.run) is not None and run.is_parked
         may_ask = self._workers.run_everything and is_parked and self._asking is None
         if may_ask and (waiter := next(filter(self._has_to_ask, self.of_run(due.run_id)), None)):
@@ -266,8 +275,8 @@ class Callers:
         if self._asking is not None and not self._runs:
             self._asking.cancel()
 
-    async def _until_no_worker_has(self, program: str) -> AgentError:
-        await asyncio.sleep(_FIRST_SEARCH)
+    async def _until_no_worker_has(self, program: str, delay: float) -> AgentError:
+        await asyncio.sleep(delay)
         is_sender = any(waiter.may_run for waiter in self._run_waiters())
         try:
             error = await self._workers.until_none_has(program, _SENDERS_PATIENCE if is_sender else _FOLLOWERS_PATIENCE)

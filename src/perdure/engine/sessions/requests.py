@@ -1,9 +1,10 @@
 """What a caller asks of a session. Each request goes through the inbox, so it works from any process."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Coroutine
 from contextlib import asynccontextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perdure.engine.core.scope import Caller, Stop, current
 from perdure.engine.sessions.owner import SessionOwner
@@ -90,17 +91,31 @@ async def submit(owner: SessionOwner, waiter: RunWaiter, item: e.InboxItem) -> b
             is_new = await asyncio.shield(posting)
         except asyncio.CancelledError:  # nobody is left to know whether it was stored
             waiter.may_run = False
-            with suppress(AgentError):
-                is_wanted = (
-                    waiter.caller.nesting is not None or owner.is_background or type(item) is e.BackgroundFinished
-                )
-                if await posting and not is_wanted and not await _take_back(owner, waiter.key):
-                    await interrupt(owner, waiter.run_id, "cancellation")
+            is_wanted = waiter.caller.nesting is not None or owner.is_background or type(item) is e.BackgroundFinished
+            await _to_its_end(owner, _undo(owner, waiter, posting, is_wanted))
             raise
         if not is_new:
             await _finish_if_over(owner, waiter)
     owner.work_for(waiter)
     return is_new
+
+
+async def _undo(owner: SessionOwner, waiter: RunWaiter, posting: Awaitable[bool], is_wanted: bool) -> None:
+    with suppress(AgentError):
+        if await posting and not is_wanted and not await _take_back(owner, waiter.key):
+            await interrupt(owner, waiter.run_id, "cancellation")
+
+
+async def _to_its_end(owner: SessionOwner, clean_up: Coroutine[Any, Any, None]) -> None:
+    """A cancelled task may be cancelled again. Under anyio, and so in FastAPI, that happens at each of its awaits."""
+    task, deadline = owner.services.spawn(clean_up), time.monotonic() + _PATIENCE
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        while not task.done() and (left := deadline - time.monotonic()) > 0:
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task], timeout=left)
+        raise
 
 
 def prompt_of(owner: SessionOwner, waiter: RunWaiter, message: Message) -> e.RunStarted:
@@ -227,10 +242,14 @@ async def attended(owner: SessionOwner, waiter: RunWaiter) -> AsyncIterator[None
         waiter.attends = False
         others = any(one.attends for one in owner.callers.of_run(waiter.run_id))
         if not (waiter.is_done or owner.services.is_closing or loop.is_closed()):
-            with suppress(AgentError):
-                if not others:
-                    await stop(owner, waiter.run_id, "cancellation")
-                owner.dismiss(waiter, SessionError("The run's caller has gone"))
+            await _to_its_end(owner, _leave(owner, waiter, stops_run=not others))
+
+
+async def _leave(owner: SessionOwner, waiter: RunWaiter, *, stops_run: bool) -> None:
+    with suppress(AgentError):
+        if stops_run:
+            await stop(owner, waiter.run_id, "cancellation")
+        owner.dismiss(waiter, SessionError("The run's caller has gone"))
 
 
 async def edit(owner: SessionOwner, entry: e.Edited) -> None:
