@@ -32,9 +32,8 @@ def show_runs(runs: Sequence[RunInfo], store: str | None, *, has_more: bool, as_
 def show_unserved(queues: Sequence[QueueInfo]) -> None:
     for queue in queues:
         if not queue.workers:
-            tell(
-                f"No worker has {queue.agent!r}, which holds up {_sessions(queue.due)}. Start one with `perdure worker`."
-            )
+            held_up = _sessions(queue.due)
+            tell(f"No worker has {queue.agent!r}, which holds up {held_up}. Start one with `perdure worker`.")
 
 
 def _sessions(count: int) -> str:
