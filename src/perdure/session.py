@@ -158,9 +158,13 @@ class Session(Generic[Output, Deps]):
     async def resume(self) -> Run[Output]:
         """Carry on a parked, crashed or queued run, or retry a failed one. Otherwise give the last run.
 
-        A run of another agent is taken over by this one, and its approvals are asked again.
+        A run of another agent is taken over by this one, and its approvals are asked again. Once the run has ended,
+        the prompts that were queued behind it for this agent are served too.
         """
-        return await resume_next(self.internal, takes_over=True)
+        owner = await self.internal.here()
+        run = await resume_next(self.internal, takes_over=True)
+        owner.callers.serve_queue_after(run.id, self.internal.bound)
+        return run
 
     async def steer(self, input: object, *, key: str | None = None) -> None:
         """Add a message, which the model reads at the next turn boundary: in this run, or else in the next.

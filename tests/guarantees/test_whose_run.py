@@ -129,6 +129,17 @@ async def test_resuming_with_another_agent_takes_over_and_asks_again(runtime, pa
     assert (await (await session.resume()).result(), paid) == ("Done", [("a", None)])
 
 
+async def test_resuming_serves_the_prompts_whose_senders_are_gone_and_no_others(runtime, paid):
+    agent = payer("a", paid, approval=False)
+    for _ in range(3):
+        await runtime.start(agent, "Pay", session="s")
+    await runtime.start(payer("b", paid, approval=False), "Pay", session="s")
+    await (await runtime.session(agent, "s", deps="resumer")).resume()
+    await until(lambda: len(paid) == 3)
+    await asyncio.sleep(0.1)
+    assert paid == [("a", "resumer")] * 3
+
+
 async def test_opening_lends_nothing(runtime, paid):
     agent = payer("a", paid)
     user = await runtime.session(agent, "s", deps="user")

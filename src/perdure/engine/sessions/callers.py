@@ -31,6 +31,11 @@ class Job(NamedTuple):
     asked: set[str]
 
 
+def _lent(caller: Caller) -> Caller:
+    """What it brings to a run whose own sender is gone."""
+    return Caller(caller.program, caller.own_deps, caller.approve)
+
+
 class Callers:
     def __init__(self, services: Services, workers: Workers, log: Log, live: Live, wake: Callable[[], None]) -> None:
         self._services, self._workers, self._log, self._live, self._wake = services, workers, log, live, wake
@@ -92,8 +97,8 @@ class Callers:
 
     def _stand_ins(self, program: str) -> Iterator[Job]:
         for waiter in self._run_waiters():
-            if waiter.may_run and waiter.posted is not None and program in (theirs := waiter.caller).program.names:
-                yield Job(waiter, Caller(theirs.program, theirs.own_deps, theirs.approve), contextvars.Context(), set())
+            if waiter.may_run and waiter.posted is not None and program in waiter.caller.program.names:
+                yield Job(waiter, _lent(waiter.caller), contextvars.Context(), set())
                 break
         if (worker := self._worker()) and not worker.is_slice_over and program in worker.callers:
             yield Job(worker, worker.callers[program], contextvars.Context(), set())
@@ -195,6 +200,24 @@ class Callers:
             if type(ending) is e.RunEnded or self._ends_with_parking(waiter):
                 waiter.ending = ending
                 self.finish(waiter)
+            if type(ending) is e.RunEnded:
+                self._serve_next(waiter)
+
+    def serve_queue_after(self, run_id: str, caller: Caller) -> None:
+        """When this run of the caller's has ended, it carries on the prompts that are now queued for its agent."""
+        now, names = self._services.clock.now_ms(), caller.program.names
+        prompts = [one for one in self._log.inbox.items.values() if type(one) is e.RunStarted and one.run_id != run_id]
+        for waiter in self.of_run(run_id):
+            if waiter.caller is caller and waiter.may_run:
+                waiter.then_serves = [
+                    one.run_id for one in prompts if one.agent in names and (one.not_before or 0) <= now
+                ]
+
+    def _serve_next(self, after: RunWaiter) -> None:
+        if queued := [run_id for run_id in after.then_serves if e.run_key(run_id) in self._log.inbox.items]:
+            waiter = RunWaiter(queued[0], _lent(after.caller))
+            waiter.then_serves, waiter.posted, waiter.variables = queued[1:], after.posted, contextvars.Context()
+            self._runs.setdefault(waiter.run_id, []).append(waiter)
 
     def _ends_with_parking(self, waiter: RunWaiter) -> bool:
         state = self._log.state

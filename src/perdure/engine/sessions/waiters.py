@@ -44,6 +44,7 @@ class RunWaiter(Waiter):
         self.run_id, self.caller, self.may_run, self.until = run_id, caller, may_run, until
         self.takes_over = False  # it runs the run even if that names another agent
         self.attends = False  # the run stops when the last waiter that attends it has gone
+        self.then_serves: list[str] = []  # queued runs that its caller carries on next, if their senders are gone
         self.asked: set[str] = set()  # pending calls that have been put to the caller's `approve`
         self.variables = contextvars.copy_context()  # tools see those of whoever sent the prompt
         self.cause: BaseException | None = None  # of a failure in this process
