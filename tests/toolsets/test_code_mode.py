@@ -152,6 +152,49 @@ async def test_a_race_keeps_its_order_in_a_replay(shop):
     assert asked == [{"order": "[0.0, 0.15, 0.3]", "cents": 1}]
 
 
+WIDE = """
+    import asyncio
+    order = []
+    async def note(n):
+        order.append(await jitter(n))
+        if n % 100 == 0:
+            order.append(await jitter(-n))
+    await asyncio.gather(*[note(n) for n in range(400)])
+    await refund(str(order))
+    str(order)
+"""
+
+
+async def jitter(n: int) -> int:
+    await asyncio.sleep(n * 7 % 11 / 1000)
+    return n
+
+
+async def test_a_wide_gather_keeps_its_order_after_a_restart(shop, sqlite_url):
+    async with Runtime(sqlite_url) as runtime:
+        session = await runtime.session(writes(WIDE, [jitter, *shop]), "s")
+        await session.run("Go")
+        [pending] = session.pending
+        await session.approve(pending.id)
+        assert session.waits == []
+    async with Runtime(sqlite_url) as runtime:
+        output = await (await (await runtime.session(writes(WIDE, [jitter, *shop]), "s")).resume()).output()
+    assert output.value == pending.arguments["order"] and output.value.count(",") == 403
+
+
+async def test_a_wide_gather_goes_on_with_the_few_results_that_have_come(shop):
+    code = """
+        import asyncio
+        async def first():
+            await refund(f"after {await jitter(1)}")
+        await asyncio.gather(first(), *[refund(str(n)) for n in range(300)])
+    """
+    async with Runtime() as runtime:
+        session = await runtime.session(writes(code, [jitter, *shop]))
+        assert (await session.run("Go")).status == "paused"
+        assert len(session.pending) == 301 and session.waits == []
+
+
 VICTIM = """
 import asyncio, os, signal, sys
 from perdure import Runtime

@@ -189,7 +189,8 @@ class Transcript(Facts):
 
     @property
     def undecided(self) -> list[Approval]:
-        return [one for call in self.calls.values() for one in call.approvals if one.decision is None]
+        asking = [call for call in self.calls.values() if call.approval or call.nested]
+        return [one for call in asking for one in call.approvals if one.decision is None]
 
     @property
     def pending(self) -> list[PendingCall]:

@@ -6,6 +6,7 @@ import asyncio
 import textwrap
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime, tzinfo
 from typing import Any
 
@@ -35,6 +36,7 @@ from perdure.types.text import clean, new_id
 
 LONGEST_SLEEP, MAX_SLEEP = 10, 60  # seconds at a time, which a workflow waits out without parking, and in all
 MAX_CALLS, MAX_OTHER_REQUESTS = 10_000, 1_000
+_WIDE, _BATCH_SHARE, _BATCH_SECONDS = 256, 1 / 8, 0.5
 _CALLS_SHOWN = 60
 _SHOWN_CHARACTERS = 200  # of a call's arguments, and of its result
 
@@ -132,7 +134,7 @@ def _value_of(result: e.ToolFinished) -> Any:
 
 
 class _Script:
-    """One replay. The script is given one result at a time, in the journal's order, and so takes the same course."""
+    """One replay. The script is given its results in the journal's order, and so takes the same course."""
 
     def __init__(self, flow: Flow[Any], functions: Mapping[str, Tool], code: str, limits: SandboxLimits) -> None:
         self._flow, self._replay, self._functions = flow, flow.internal, functions
@@ -151,7 +153,7 @@ class _Script:
         state = await sandbox.start(self._code, self._functions)
         while not isinstance(state, monty.MontyComplete):
             if isinstance(state, monty.AsyncFutureSnapshot):
-                state = await sandbox.resume(state.resume, await self._next_result(set(state.pending_call_ids)))
+                state = await sandbox.resume(state.resume, await self._next_results(set(state.pending_call_ids)))
                 continue
             self._count(state)
             if isinstance(state, monty.AsyncNameLookupSnapshot):
@@ -212,7 +214,7 @@ class _Script:
         self._started[call_id] = step
         step.add_done_callback(lambda _: self._ended.put_nowait(call_id))
 
-    async def _next_result(self, awaited: set[int]) -> dict[int, dict[str, Any]]:
+    async def _next_results(self, awaited: set[int]) -> dict[int, dict[str, Any]]:
         for call_id in [one for one in self._unawaited if one in awaited]:
             tool, arguments, _ = self._unawaited.pop(call_id)
             is_program = isinstance(tool, ProgramTool)
@@ -220,14 +222,24 @@ class _Script:
             self._follow(
                 call_id, self._replay.take(Step(opening, _value_of, tool if is_program else _ScriptStep(tool)))
             )
+        results = dict([await self._next_result(awaited)])
+        # The sandbox lists all that it awaits each time that it stops, so a wide gather gets its results in batches.
+        if len(awaited) >= _WIDE and not _has_failure(results):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_BATCH_SECONDS):  # a step, so a replay makes the same batches
+                    while len(results) < len(awaited) * _BATCH_SHARE and not _has_failure(results):
+                        results.update([await self._next_result(awaited)])
+        return results
+
+    async def _next_result(self, awaited: set[int]) -> tuple[int, dict[str, Any]]:
         while True:
-            if awaited.isdisjoint(self._started):
+            if not any(call_id in awaited for call_id in reversed(self._started)):
                 raise self._sandbox.failure("The script waits for something that will never come.")
             if (call_id := await self._ended.get()) in awaited:
                 break
         if (error := (step := self._started.pop(call_id)).exception()) is not None:
-            return {call_id: {"exception": RuntimeError(str(error))}}
-        return {call_id: {"return_value": step.result()}}
+            return call_id, {"exception": RuntimeError(str(error))}
+        return call_id, {"return_value": step.result()}
 
     async def _finish(self, value: Any) -> str:
         """A call that the script has started is seen through, even if the script no longer waits for it."""
@@ -243,6 +255,11 @@ class _Script:
             raise self._sandbox.failure(f"The value of the script's last expression {error}.") from None
         text = "\n".join(filter(None, [self._sandbox.printed, shown, *unseen]))
         return clean(text) or "The script has finished. It printed nothing, and its last line gave no value."
+
+
+def _has_failure(results: dict[int, dict[str, Any]]) -> bool:
+    """A failure ends its batch, so only the last can be one."""
+    return "exception" in next(reversed(results.values()))
 
 
 def _by_name(call: Any, tool: Tool) -> dict[str, Any]:
