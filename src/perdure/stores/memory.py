@@ -358,7 +358,7 @@ class MemoryStore(Store):
         with self._lock:  # all in one batch, since each takes a look at every session
             busy = {one.root or one for one in self._sessions.values() if not one.is_idle(purge)}
             idle = [one for one in self._sessions.values() if one.n > purge.after and one not in busy]
-            session_ids = [one.info.id for one in idle if one.matches(wanted)]
+            session_ids = [one.info.id for one in idle if one.matches(wanted, ())]
             self._delete([] if purge.dry_run else session_ids)
         for session_id in () if purge.dry_run else session_ids:
             self._watchers.notify(session_id, "inbox")
