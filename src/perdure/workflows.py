@@ -97,6 +97,11 @@ def _require_workflow_function(function: Any) -> None:
     is_flow = first is not None and (
         first.annotation is first.empty or "Flow" in str(first.annotation) or first.name == "flow"
     )
+    if first is not None and first.name in ("self", "cls"):
+        raise ConfigError(
+            f"@workflow cannot decorate the method {name}. Write `workflow(instance.{name})`, or make it a function "
+            "and reach the object through flow.deps."
+        )
     if first is None or not is_flow or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
         raise ConfigError(f"A workflow's first parameter is its flow: write `async def {name}(flow: Flow, …)`.")
 

@@ -56,6 +56,7 @@ def awaiting(step):
         (awaiting(lambda flow: flow.receive("go", asyncio.Lock)), "not a type that pydantic can validate"),
         (awaiting(lambda _: asyncio.to_thread(print)), "cannot do I/O.*flow.call"),
         (awaiting(lambda _: Agent(ScriptedModel("Hi")).run("Go")), "flow.run"),
+        (awaiting(lambda _: Agent(ScriptedModel("Hi")).run_sync("Go")), "flow.run"),
         (awaiting(lambda _: asyncio.sleep(0, object())), "result of job must be JSON"),
         (from_a_tool, "cannot be started from a tool"),
         (without_await, "Add `await`"),
@@ -86,6 +87,43 @@ def test_only_an_async_function_with_a_flow_is_a_workflow():
         workflow(lambda flow: None)
     with pytest.raises(ConfigError, match="first parameter"):
         workflow(flowless)
+
+
+async def test_a_method_is_a_workflow_once_it_is_bound():
+    class Shop:
+        async def job(self, flow, n: int):
+            return n
+
+    with pytest.raises(ConfigError, match=r"workflow\(instance.job\)"):
+        workflow(Shop.job)
+    assert (await workflow(Shop().job).run({"n": 1})).value == 1
+
+
+def test_a_loop_that_catches_everything_still_parks_and_goes_on():
+    program = """
+import asyncio, gc
+from perdure import Runtime, workflow
+
+@workflow
+async def job(flow):
+    while True:
+        try:
+            return await flow.receive("go")
+        except BaseException:
+            pass
+
+async def main():
+    session = await Runtime().session(job)
+    print((await session.run({})).status)
+    gc.collect()
+    await session.signal("go", "sent")
+    print(await (await session.resume()).result())
+
+asyncio.run(main())
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=True)
+    assert ended.stdout.split() == ["waiting", "sent"]
+    assert "catch Exception and not BaseException" in ended.stderr
 
 
 @pytest.mark.parametrize("input", [{}, {"n": "x"}, {"n": 1, "more": 2}, "Count", [1], {"n": object()}])

@@ -22,6 +22,7 @@ from perdure import (
     ToolError,
     UnknownOutcomeError,
     tool,
+    workflow,
 )
 from perdure.events import RunResumed
 from perdure.testing import ScriptedModel, call
@@ -318,10 +319,17 @@ async def test_only_a_change_in_what_the_arguments_mean_voids_an_approval(runtim
     assert paid == [5] * runs
 
 
-async def test_invalid_arguments_do_not_use_up_an_approval(store_url, paid):
-    agent = Agent(ScriptedModel(call("a", task="Pay"), "Done"), tools=[payer("a", paid).as_tool()])
+@pytest.mark.parametrize("is_workflow", [False, True])
+async def test_invalid_arguments_do_not_use_up_an_approval(store_url, paid, is_workflow):
+    async def job(flow):
+        await flow.run(asker, "Pay")
+        return "Done"
+
+    asker = payer("a", paid)
+    agent = Agent(ScriptedModel(call("a", task="Pay"), "Done"), tools=[asker.as_tool()])
+    agent = workflow(job) if is_workflow else agent
     async with Runtime(store_url) as runtime:
-        await agent.run("Pay", runtime=runtime, session="s")
+        await agent.run({} if is_workflow else "Pay", runtime=runtime, session="s")
     async with Runtime(store_url) as runtime:
         session = await runtime.session(agent, "s")
         with pytest.raises(ConfigError, match="amount"):

@@ -13,6 +13,9 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from typing import TypeVar
 
+from perdure.engine.core.event_loop import require_outside_workflow
+from perdure.types.errors import ConfigError
+
 T = TypeVar("T")
 _CLEAN_UP_SECONDS = 10
 
@@ -65,6 +68,12 @@ _is_blocked = contextvars.ContextVar("perdure_loop_is_blocked", default=False)
 
 
 def run_blocking(work: Awaitable[T]) -> T:
+    try:
+        require_outside_workflow()
+    except ConfigError:
+        if asyncio.iscoroutine(work):
+            work.close()
+        raise
     if (background := _loops.get(pid := os.getpid())) is None:
         made = contextvars.Context().run(BackgroundLoop)
         if (background := _loops.setdefault(pid, made)) is not made:

@@ -288,7 +288,7 @@ class ApprovalRequested(_Entry, frozen=True, tag="approval_requested"):
     tool_version: str = ""
     via: str | None = None  # this session's call to the sub-agent that asks
     again_for: str | None = None  # the call that is put up again, under a new id since an id is decided only once
-    schema: dict[str, Any] | None = None  # of a step's arguments, since only a replay can find a workflow's tools
+    schema: dict[str, Any] | None = None  # of the arguments of a call under a workflow, whose tools only a replay finds
 
 
 class ApprovalDecided(_Entry, frozen=True, tag="approval_decided"):

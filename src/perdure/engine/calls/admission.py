@@ -157,7 +157,8 @@ def _request(scope: RunScope, call: OpenCall, tool: Tool, arguments: Arguments, 
         expires_at=None if timeout is None else to_datetime(now + round(timeout * 1000)),
     )
     scope.root.live.checks[pending.id] = lambda changed: validate(tool, changed)
-    schema = None if call.step is None else tool.spec.parameters
+    is_in_workflow = any(one.program.kind == "workflow" for one in scope.lineage)
+    schema = tool.spec.parameters if is_in_workflow or call.step is not None else None
     return ApprovalRequested(pending, tool.version, again_for=call_id if is_again else None, schema=schema)
 
 

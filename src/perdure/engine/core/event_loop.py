@@ -8,7 +8,12 @@ import asyncio
 import contextvars
 import logging
 import time
-from asyncio import _enter_task, _leave_task, _set_running_loop  # asyncio's hooks for other event loops
+from asyncio import (  # asyncio's hooks for other event loops
+    _enter_task,
+    _get_running_loop,
+    _leave_task,
+    _set_running_loop,
+)
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -16,8 +21,16 @@ from typing import Any, NoReturn
 from perdure.types.errors import ConfigError
 
 _BATCH = 10_000  # callbacks, after which the real loop gets a turn
-_CLOSING_ROUNDS = 20
+_CLOSING_ROUNDS = 1_000  # each step that a `finally` asks for takes one
 _logger = logging.getLogger("perdure")
+
+
+def require_outside_workflow() -> None:
+    if isinstance(_get_running_loop(), WorkflowLoop):
+        raise ConfigError(
+            "A workflow's own code cannot run an agent or use a runtime, since it is run again in every "
+            "replay. Use `await flow.run(agent, input)`, or do this inside a function given to `flow.call`."
+        )
 
 
 class _Callback:
@@ -52,6 +65,7 @@ class WorkflowLoop(_EventLoop):  # type: ignore[misc]
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._now = time.monotonic()
         self._is_running = self._is_closed = False
+        self.has_given_up = False  # on tasks that have ignored being cancelled
 
     def run_ready(self) -> bool:
         """Run the function until all of its tasks wait. False: it has more to do, so call this again."""
@@ -83,6 +97,7 @@ class WorkflowLoop(_EventLoop):  # type: ignore[misc]
                 task.cancel()
             if self.run_ready() and not self._tasks:
                 return
+        self.has_given_up = bool(self._tasks) and not self._real.is_closed()
 
     def call_soon(self, callback: Any, *args: Any, context: contextvars.Context | None = None) -> Any:
         self._ready.append(scheduled := _Callback(callback, args, context))

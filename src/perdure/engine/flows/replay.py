@@ -96,11 +96,19 @@ class Replay:
     def close(self) -> None:
         """The function's `finally` and `except` clauses run, but any step that they ask for is cancelled."""
         self._loop.close()
+        if self._loop.has_given_up:
+            _logger.warning(
+                "The workflow %s goes on after it is cancelled, so its memory may not be freed when it parks. "
+                "In a loop, catch Exception and not BaseException.",
+                self.scope.program.name,
+            )
 
     def now_ms(self) -> int:
         return self.scope.services.clock.now_ms()
 
     def require_inside(self) -> None:
+        if self._loop.has_given_up:  # it would catch an error too, and ask again without end
+            return
         if asyncio.get_running_loop() is not self._loop:
             if self._loop.is_closed():
                 raise ConfigError(
@@ -111,11 +119,11 @@ class Replay:
                 "A step cannot be started from a tool, since tools are never replayed. Start it in the workflow's "
                 "function, or make the tool a workflow."
             )
-        if self._loop.is_closed():
-            raise asyncio.CancelledError
 
     def take(self, step: Step) -> asyncio.Future[Any]:
         step.future = future = self._loop.create_future()
+        if self._loop.is_closed():  # which cancels it. Raising that here would let a loop that catches it spin.
+            return future
         future.add_done_callback(lambda _: self._cancelled.append(step) if future.cancelled() else None)
         self._asked.append(step)
         return future

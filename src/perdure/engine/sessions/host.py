@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from perdure.engine.core import metrics
 from perdure.engine.core.abandon import CHILD_RUN
-from perdure.engine.core.event_loop import WorkflowLoop
+from perdure.engine.core.event_loop import require_outside_workflow
 from perdure.engine.core.log import Log
 from perdure.engine.core.scope import Caller, Child
 from perdure.engine.core.services import Services, closed_early, runtime_closed
@@ -199,11 +199,7 @@ class Hosts:
     def here(self) -> Host:
         loop = asyncio.get_running_loop()
         if (host := self._hosts.get(loop)) is None or host.pid != os.getpid():
-            if isinstance(loop, WorkflowLoop):
-                raise ConfigError(
-                    "A workflow's own code cannot run an agent or use a runtime, since it is run again in every "
-                    "replay. Use `await flow.run(agent, input)`, or do this inside a function given to `flow.call`."
-                )
+            require_outside_workflow()
             if self.is_closed:
                 raise runtime_closed()
             for other in list(self._hosts.values()):
