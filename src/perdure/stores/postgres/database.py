@@ -3,20 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import psycopg
 from psycopg_pool import AsyncConnectionPool
 
 from perdure.stores.postgres.address import Address
+from perdure.stores.postgres.connection import Connection, configure
 from perdure.stores.postgres.schema import set_up
+from perdure.stores.postgres.spares import Spares
 from perdure.types.errors import StoreError
 
 T = TypeVar("T")
-Connection = psycopg.AsyncConnection[Any]
 RETRY_SECONDS = 0.2
+_LENT_SECONDS = 1  # after which an idle spare goes back to the pool
 _OUTAGE_GAP = 5  # seconds without a request, after which a failure starts a new outage
 
 _logger = logging.getLogger("perdure")
@@ -28,33 +29,8 @@ _REMEDIES = {
 }
 
 
-async def rows(db: Connection, sql: str, values: Sequence[Any] = ()) -> list[Any]:
-    cursor = await db.execute(sql.encode(), values, binary=True)
-    return await cursor.fetchall() if cursor.rownumber is not None else []
-
-
-@asynccontextmanager
-async def transaction(db: Connection) -> AsyncIterator[None]:
-    async with db.transaction():
-        await db.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")  # so a frozen client holds no lock
-        yield
-
-
-async def is_pooled(db: Connection) -> bool:
-    """Whether a pooler such as PgBouncer stands in between. One gives out process ids of its own making."""
-    cursor = await db.execute("SELECT pg_backend_pid()", prepare=False)
-    return await cursor.fetchone() != (db.info.backend_pid,)
-
-
-async def _configure(db: Connection) -> None:
-    if await is_pooled(db):  # each statement may go to another server connection, so none may leave anything there
-        db.prepare_threshold = None
-    else:
-        await db.execute("SET default_transaction_isolation = 'read committed'")
-
-
 class Database:
-    """Belongs to one event loop."""
+    """Belongs to one event loop, but for `spares`, `is_reachable` and `explain`."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -63,12 +39,19 @@ class Database:
         self._outage: tuple[float, float] | None = None  # its first failure and its latest
         self._turns = asyncio.Semaphore(address.pool_size)  # so that the pool times out only if it cannot connect
         self._opening: asyncio.Task[AsyncConnectionPool[Connection]] | None = None
+        self.spares = Spares(address.pool_size - 1)  # one is kept, for when a blocked loop has all the others
+        self._lenders: dict[Connection, AsyncConnectionPool[Connection]] = {}
+        self._recalling: asyncio.Task[None] | None = None
+
+    @property
+    def is_reachable(self) -> bool:
+        return self._pool is not None
 
     async def connect(self) -> Connection:
         """A connection outside the pool."""
-        db = await psycopg.AsyncConnection.connect(autocommit=True, **self.address.parameters)
+        db = await Connection.connect(autocommit=True, **self.address.parameters)
         try:
-            await _configure(db)
+            await configure(db)
         except BaseException:
             await db.close()
             raise
@@ -82,10 +65,10 @@ class Database:
         began = time.monotonic()
         while True:
             try:
-                result = await self._attempt(work, arguments)
+                result = await self.attempt(work, arguments)
             except (psycopg.Error, UnicodeError) as error:
-                if not (self.store_id and _may_pass(error) and may_wait and self._is_worth_waiting(began)):
-                    raise self._explain(error) from None
+                if not (self.store_id and may_pass(error) and may_wait and self._is_worth_waiting(began)):
+                    raise self.explain(error) from None
                 await asyncio.sleep(RETRY_SECONDS)
             else:
                 self._outage = None
@@ -98,22 +81,46 @@ class Database:
         self._outage = (first if began - last < _OUTAGE_GAP else now, now)
         return now - min(began, self._outage[0]) < self.address.wait_seconds
 
-    async def _attempt(self, work: Callable[..., Awaitable[T]], arguments: Sequence[Any]) -> T:
+    async def attempt(self, work: Callable[..., Awaitable[T]], arguments: Sequence[Any], lends: bool = False) -> T:
+        """With `lends`, the connection is a spare afterwards."""
         await self._open_pool()
-        async with self._turns:
-            pool, db = await self._open_pool(), None
-            try:
-                db = await pool.getconn()
-                return await work(db, *arguments)
-            except psycopg.OperationalError as error:
-                if (db is None or db.closed) and self._pool is pool:  # its other connections are likely dead too
-                    _logger.warning("Lost the connection to %s, and will keep trying: %s", self.address, _line(error))
-                    self._pool = None
-                    await pool.close(timeout=1)
-                raise
-            finally:
-                if db is not None:
-                    await pool.putconn(db)
+        await self._turns.acquire()
+        pool, db, is_lent = None, None, False
+        try:
+            pool = await self._open_pool()
+            db = await pool.getconn()
+            result = await work(db, *arguments)
+            if is_lent := lends and self.spares.add(db):
+                self._lenders[db] = pool
+                self._recalling = self._recalling or asyncio.create_task(self._recall_spares())
+            return result
+        except psycopg.OperationalError as error:
+            if pool and (db is None or db.closed) and self._pool is pool:  # its other connections are likely dead too
+                _logger.warning("Lost the connection to %s, and will keep trying: %s", self.address, _line(error))
+                self._pool = None
+                await self._take_back_spares()
+                await pool.close(timeout=1)
+            raise
+        finally:
+            if not is_lent:
+                await self._give_back(pool, db)
+
+    async def _give_back(self, pool: AsyncConnectionPool[Connection] | None, db: Connection | None) -> None:
+        try:
+            if pool is not None and db is not None:
+                await pool.putconn(db)
+        finally:
+            self._turns.release()
+
+    async def _recall_spares(self) -> None:
+        while self._lenders:
+            await asyncio.sleep(_LENT_SECONDS)
+            await self._take_back_spares()
+        self._recalling = None
+
+    async def _take_back_spares(self) -> None:
+        recalled = [(self._lenders.pop(db), db) for db in self.spares.recall()]
+        await asyncio.shield(asyncio.gather(*(self._give_back(pool, db) for pool, db in recalled)))
 
     async def _open_pool(self) -> AsyncConnectionPool[Connection]:
         if self._pool is not None:
@@ -126,8 +133,9 @@ class Database:
         async with await self.connect() as db:  # a pool would keep the reason for a failure to itself
             self.store_id = await set_up(db, str(self.address))
         pool: AsyncConnectionPool[Connection] = AsyncConnectionPool(
+            connection_class=Connection,
             kwargs={"autocommit": True, **self.address.parameters},
-            configure=_configure,
+            configure=configure,
             min_size=1,
             max_size=self.address.pool_size,
             timeout=5,
@@ -139,19 +147,20 @@ class Database:
         self._pool = pool
         return pool
 
-    def _explain(self, error: Exception) -> StoreError:
+    def explain(self, error: Exception) -> StoreError:
         remedy = _REMEDIES.get(getattr(error, "sqlstate", None) or "")
-        if remedy is None and _may_pass(error):
+        if remedy is None and may_pass(error):
             remedy = "Check the URL and the server. Nothing stored is lost"
         return StoreError(f"The store {self.address} cannot be used: {_line(error)}.{f' {remedy}.' if remedy else ''}")
 
     async def close(self) -> None:
+        self.spares.close()
         pool, self._pool = self._pool, None
         if pool is not None:
             await pool.close(timeout=1)
 
 
-def _may_pass(error: Exception) -> bool:
+def may_pass(error: Exception) -> bool:
     return isinstance(error, psycopg.OperationalError) and (error.sqlstate or "08").startswith(_PASSING)
 
 

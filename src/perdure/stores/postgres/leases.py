@@ -7,15 +7,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 import psycopg
 
-from perdure.ports.store import DUE_WORK, Lease, no_such_session
+from perdure.ports.store import DUE_WORK, Change
 from perdure.stores.holds import Hold, Holds
 from perdure.stores.postgres import writes
-from perdure.stores.postgres.database import Connection, Database, rows
-from perdure.stores.postgres.notifier import Notifier
+from perdure.stores.postgres.connection import Connection, rows
+from perdure.stores.postgres.database import Database
 
 T = TypeVar("T")
 _LOOK_SECONDS = 0.5  # for holds whose loop has closed
@@ -30,39 +29,32 @@ DELETE FROM perdure.receipts WHERE request = ANY (ARRAY(
 
 
 class Leases:
-    """All but `owner`, `holds` and `new_lease` belong to the database's thread."""
+    """`start` and `close` belong to the database's thread. The rest is safe from any."""
 
-    def __init__(self, database: Database, notifier: Notifier) -> None:
+    def __init__(self, database: Database, announce: Callable[[str, Change], None]) -> None:
         self.owner = writes.Owner(os.urandom(8).hex(), timedelta(seconds=database.address.lease_seconds))
         self.holds = Holds()
-        self._database, self._notifier = database, notifier
-        self._writing: WeakValueDictionary[Hold, asyncio.Lock] = WeakValueDictionary()
+        self._database, self._announce = database, announce
+        self._being_taken: dict[Hold, asyncio.AbstractEventLoop] = {}
         self._keeper: asyncio.Task[None] | None = None
         self._db: Connection | None = None  # its own, so that a renewal never waits behind other work
 
     def new_lease(self, session_id: str) -> Hold:
         return Hold("lease", f"{self.owner.name}.{os.urandom(6).hex()}", session_id)
 
-    def writing(self, hold: Hold) -> asyncio.Lock:
-        """Take it for each write of a hold, so that its end cannot overtake a start whose caller was cancelled."""
-        self._keeper = self._keeper or asyncio.create_task(self._keep())
-        return self._writing.setdefault(hold, asyncio.Lock())
+    def start(self) -> None:
+        self._keeper = asyncio.create_task(self._keep())
 
-    async def acquire(self, hold: Hold) -> Lease | None:
-        async with self.writing(hold):
-            try:
-                call = writes.acquire(hold, self.owner)
-                answer = await self._database.run(self.after_ending_holds, writes.one, call)
-            finally:
-                if not self.holds.is_live(hold):  # its caller has gone, and the write may have come after its end
-                    self.holds.give_up(hold)
-        if answer == "missing":
-            raise no_such_session(hold.session_id)
-        return None if answer == "unchanged" else Lease(hold.session_id, hold.token, follows_crash=answer != "done")
-
-    async def release(self, hold: Hold) -> None:
-        async with self.writing(hold):
-            await self._database.run(self._end, hold, True, may_wait=False)
+    async def take(self, db: Connection, hold: Hold, call: writes.Call) -> Any:
+        """Send the write that starts a hold."""
+        await self._end_holds(db)
+        self._being_taken[hold] = asyncio.get_running_loop()
+        try:
+            return await writes.one(db, call)
+        finally:
+            self._being_taken.pop(hold, None)
+            if not self.holds.is_live(hold):  # its caller has gone, and its end may have overtaken this write
+                self.holds.give_up(hold)
 
     async def after_ending_holds(self, db: Connection, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         """So that a hold whose loop has closed, or whose release has failed, never stands in this process's way."""
@@ -71,13 +63,15 @@ class Leases:
 
     async def _end_holds(self, db: Connection) -> None:
         for hold, was_let_go in self.holds.ended().items():
+            if (loop := self._being_taken.get(hold)) is not None and not loop.is_closed():
+                continue
             if hold in self.holds and not self.holds.is_live(hold):  # else another task has seen to it
-                await self._end(db, hold, was_let_go)
+                await self.end(db, hold, was_let_go)
                 self.holds.forget(hold)
 
-    async def _end(self, db: Connection, hold: Hold, was_let_go: bool) -> None:
+    async def end(self, db: Connection, hold: Hold, was_let_go: bool) -> None:
         if await writes.one(db, writes.end(hold, was_let_go)):
-            self._notifier.announce(DUE_WORK, "inbox")
+            self._announce(DUE_WORK, "inbox")
 
     async def _keep(self) -> None:
         period = self.owner.term.total_seconds() / 5
@@ -111,6 +105,6 @@ class Leases:
                 self._db = self._db or await self._database.connect()
                 await rows(self._db, "DELETE FROM perdure.owners WHERE name = %s", (self.owner.name,))
                 await self._end_holds(self._db)
-                self._notifier.announce(DUE_WORK, "inbox")
+                self._announce(DUE_WORK, "inbox")
         if self._db is not None:
             await self._db.close()

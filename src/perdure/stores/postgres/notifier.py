@@ -14,7 +14,8 @@ from contextlib import suppress
 import psycopg
 
 from perdure.ports.store import Change
-from perdure.stores.postgres.database import RETRY_SECONDS, Connection, Database, is_pooled, rows
+from perdure.stores.postgres.connection import Connection, is_pooled, rows
+from perdure.stores.postgres.database import RETRY_SECONDS, Database
 from perdure.stores.watchers import Versions, Watchers
 from perdure.types.errors import StoreError
 
@@ -23,7 +24,7 @@ POLL_ONLY_SECONDS = 0.2  # where LISTEN does not work
 _PROBE_SECONDS = 0.5
 # What nobody waits for is held, for more to join it: the longer, the more sessions are sending. Every listening
 # connection reads every notification, so their number is what loads the server.
-_LEAST_HOLD, _HOLD_PER_SESSION, _MOST_HOLD = 0.01, 0.001, 0.5
+LEAST_HOLD, _HOLD_PER_SESSION, _MOST_HOLD = 0.01, 0.001, 0.5
 _PAYLOAD = 7_900  # PostgreSQL's limit is 8,000 bytes
 _CHANGES, _LIVE = "_perdure", "_perdure_live"
 _NOTIFY = f"SELECT perdure.notify(%b::text[], %b::text[], '{_LIVE}')"
@@ -53,7 +54,7 @@ class Notifier:
         self._sent, self._next_sent = asyncio.Event(), asyncio.Event()  # of the batch in flight, and of the next
         self._needs_round_trip = False
         self._to_send: set[str] = set()  # sessions whose live text is held no longer
-        self._hold = _LEAST_HOLD
+        self._hold = LEAST_HOLD
         self._timer: asyncio.TimerHandle | None = None
         self._has_work = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -61,12 +62,12 @@ class Notifier:
     def subscribe(self, session_id: str) -> None:
         """Start or stop listening for a session, as its watchers and listeners now require."""
         self._to_subscribe.add(session_id)
-        self._wake()
+        self._wake(at_once=True)
 
     def announce(self, session_id: str, change: Change) -> None:
-        self._watchers.notify(session_id, change)
+        """Tell other processes."""
         self._changes.add((session_id, change))
-        self._wake(at_once=change == "inbox")
+        self._wake(at_once=True)
 
     def broadcast(self, session_id: str, text: str) -> None:
         """`text` is ASCII. Listeners get it in order, but cut and joined anywhere."""
@@ -95,7 +96,7 @@ class Notifier:
             self._timer = asyncio.get_running_loop().call_later(self._hold, self._release_held)
 
     def _release_held(self) -> None:
-        self._hold = min(max(_LEAST_HOLD, len(self._live) * _HOLD_PER_SESSION), _MOST_HOLD)
+        self._hold = min(max(LEAST_HOLD, len(self._live) * _HOLD_PER_SESSION), _MOST_HOLD)
         self._to_send.update(self._live)
         self._timer = None
         self._has_work.set()

@@ -9,7 +9,7 @@ from perdure.ports.operations import Backlog, Mention, Purge, Purged, RunInfo, R
 from perdure.stores import reports
 from perdure.stores.columns import SCHEDULED, needing_people
 from perdure.stores.postgres import writes
-from perdure.stores.postgres.database import Connection, rows, transaction
+from perdure.stores.postgres.connection import Connection, rows, transaction
 from perdure.stores.postgres.reads import DIALECT
 from perdure.stores.sums import hidden_labels, usage_rows
 

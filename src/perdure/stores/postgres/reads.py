@@ -8,7 +8,7 @@ from perdure.journal.entries import Entry, InboxItem
 from perdure.ports.store import Query, SessionInfo, Tail, lost_entries, no_such_session
 from perdure.stores.columns import DUE, INFO, SCHEDULED, needing_people, read_due, read_info
 from perdure.stores.labels import labels
-from perdure.stores.postgres.database import Connection, rows
+from perdure.stores.postgres.connection import Connection, rows
 from perdure.stores.reports import STEP, Dialect, has_labels
 
 DIALECT = Dialect(

@@ -3,7 +3,7 @@
 from perdure.ports.scheduling import QueueInfo, Ticks, queues_of
 from perdure.stores.columns import SCHEDULED, read_ticks
 from perdure.stores.postgres import reads
-from perdure.stores.postgres.database import Connection, rows
+from perdure.stores.postgres.connection import Connection, rows
 
 _DUE = f"""
 SELECT due_program, count(*) FROM perdure.sessions WHERE {SCHEDULED} AND due_ms <= %s

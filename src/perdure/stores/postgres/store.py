@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from perdure.journal.entries import Entry, InboxItem
@@ -32,7 +32,7 @@ from perdure.ports.store import (
 from perdure.stores.holds import Hold, ended_runs, hold_of
 from perdure.stores.postgres import operations, reads, scheduling, writes
 from perdure.stores.postgres.address import parse
-from perdure.stores.postgres.database import rows
+from perdure.stores.postgres.connection import rows
 from perdure.stores.postgres.thread import DatabaseThread, is_being_cancelled
 from perdure.stores.watchers import Watchers
 from perdure.types.errors import NotFoundError, StoreError
@@ -47,6 +47,7 @@ class PostgresStore(Store):
         self._listeners: Watchers[str] = Watchers()
         self._current: DatabaseThread | None = None
         self._starting = threading.Lock()
+        self._broadcasting: set[str] = set()  # sessions with live text since their last commit
 
     def __str__(self) -> str:
         return str(self.address)
@@ -63,8 +64,17 @@ class PostgresStore(Store):
             return thread
 
     async def _run(self, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-        thread = self._thread  # the clean-up of a cancelled task must not sit out an outage
+        """The clean-up of a cancelled task does not sit out an outage."""
+        return await self._thread.query(work, *arguments, may_wait=not is_being_cancelled())
+
+    async def _transact(self, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        thread = self._thread
         return await thread.run(thread.database.run(work, *arguments, may_wait=not is_being_cancelled()))
+
+    async def _all_or_none(self, calls: list[writes.Call]) -> bool:
+        return bool(
+            await (self._run(writes.one, *calls) if len(calls) == 1 else self._transact(writes.all_or_none, calls))
+        )
 
     async def _run_on_holds(self, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         """For a question whose answer depends on which holds are live."""
@@ -72,29 +82,19 @@ class PostgresStore(Store):
 
     async def _write(self, session_id: str, call: writes.Call, change: Change | None, hold: Hold | None = None) -> Any:
         thread = self._thread
-
-        async def write() -> Any:
-            async with thread.leases.writing(hold) if hold else nullcontext():
-                await thread.notifier.flush(session_id)  # so that live events arrive before what follows them
-                if hold:
-                    answer = await thread.database.run(thread.leases.after_ending_holds, writes.one, call)
-                else:
-                    answer = await thread.database.run(writes.one, call)
-            if change and (answer == "done" or isinstance(answer, int)):
-                thread.notifier.announce(session_id, change)
-                if change == "inbox" and not hold:
-                    thread.notifier.announce(DUE_WORK, change)
-            return answer
-
-        answer = await thread.run(write())
+        answer = await (thread.query(thread.leases.take, hold, call) if hold else thread.query(writes.one, call))
         if answer == "missing":
             raise no_such_session(session_id)
+        if change and (answer == "done" or isinstance(answer, int)):
+            thread.announce(session_id, change)
+            if change == "inbox" and not hold:
+                thread.announce(DUE_WORK, change)
         return answer
 
     async def create(self, sessions: Sequence[NewSession]) -> bool:
-        created = await self._run(writes.all_or_none, [writes.create(new) for new in sessions])
+        created = await self._all_or_none([writes.create(new) for new in sessions])
         if created and any(new.due for new in sessions):
-            self._thread.soon(self._thread.notifier.announce, DUE_WORK, "inbox")
+            self._thread.announce(DUE_WORK, "inbox")
         return created
 
     async def info(self, session_id: str) -> SessionInfo | None:
@@ -170,20 +170,25 @@ class PostgresStore(Store):
 
     async def tick(self, schedule: str, before_ms: int | None, after: Ticks, new: NewSession | None = None) -> bool:
         calls = [writes.tick(schedule, before_ms, after), *([writes.create(new)] if new else [])]
-        if (has_moved := await self._run(writes.all_or_none, calls)) and new:
-            self._thread.soon(self._thread.notifier.announce, DUE_WORK, "inbox")
+        if (has_moved := await self._all_or_none(calls)) and new:
+            self._thread.announce(DUE_WORK, "inbox")
         return has_moved
 
     async def withdraw(self, session_id: str, key: str) -> bool:
         return bool(await self._write(session_id, writes.withdraw(session_id, key), "inbox") == "done")
 
     async def acquire(self, session_id: str) -> Lease | None:
-        thread = self._thread
-        hold = thread.leases.new_lease(session_id)
+        leases = self._thread.leases
+        hold = leases.new_lease(session_id)
+
+        async def write() -> Lease | None:
+            answer = await self._write(session_id, writes.acquire(hold, leases.owner), None, hold)
+            return None if answer == "unchanged" else Lease(session_id, hold.token, follows_crash=answer != "done")
+
         try:
-            return await thread.leases.holds.take(hold, lambda: thread.run(thread.leases.acquire(hold)))
+            return await leases.holds.take(hold, write)
         except (StoreError, NotFoundError, asyncio.CancelledError):  # nobody else would ever release it
-            thread.leases.holds.give_up(hold)
+            leases.holds.give_up(hold)
             raise
 
     async def release(self, held: Lease | Reservation) -> None:
@@ -193,9 +198,12 @@ class PostgresStore(Store):
     async def _end(self, hold: Hold) -> None:
         thread = self._thread
         with suppress(StoreError), thread.leases.holds.letting_go(hold):
-            await thread.run(thread.leases.release(hold))
+            await thread.query(thread.leases.end, hold, True, may_wait=False)
 
     async def append(self, lease: Lease, commit: Commit) -> int:
+        if lease.session_id in self._broadcasting:  # so that live events arrive before what follows them
+            self._broadcasting.discard(lease.session_id)
+            await self._thread.run(self._thread.notifier.flush(lease.session_id))
         call, started = writes.append(lease, commit), time.monotonic()
         version = await self._write(lease.session_id, call, "journal")
         # A call may start on the strength of this answer. If the process has been frozen since, it is worth nothing.
@@ -213,9 +221,9 @@ class PostgresStore(Store):
         return await self._run(operations.usage, query)
 
     async def purge(self, purge: Purge) -> Purged:
-        purged = await self._run_on_holds(operations.purge, purge)
+        purged = await self._transact(self._thread.leases.after_ending_holds, operations.purge, purge)
         for session_id in () if purge.dry_run else purged.session_ids:
-            self._thread.soon(self._thread.notifier.announce, session_id, "inbox")
+            self._thread.announce(session_id, "inbox")
         return purged
 
     async def mentions(self, session_ids: Sequence[str], text: str) -> list[Mention]:
@@ -234,20 +242,22 @@ class PostgresStore(Store):
     def broadcast(self, session_id: str, text: str) -> None:
         """Send ASCII text to whoever listens now, from any thread. It is not stored, and may be lost."""
         thread = self._thread
+        self._broadcasting.add(session_id)
         thread.soon(thread.notifier.broadcast, session_id, text)
 
     async def sync_listeners(self) -> None:
         """Wait until every `listen` is in effect, and has heard what was broadcast before now."""
         thread = self._thread
+        thread.soon(lambda: None)  # the subscriptions that are held go first
         await thread.run(thread.notifier.round_trip())
 
     def _subscribe(self, session_id: str, remove: Callable[[], None]) -> Callable[[], None]:
         def stop() -> None:
             remove()
-            thread.soon(thread.notifier.subscribe, session_id)
+            thread.later(thread.notifier.subscribe, session_id)
 
         thread = self._thread
-        thread.soon(thread.notifier.subscribe, session_id)
+        thread.later(thread.notifier.subscribe, session_id)
         return stop
 
     async def identity(self) -> str:

@@ -25,7 +25,7 @@ from perdure.stores.columns import (
 )
 from perdure.stores.holds import Hold, ended_runs
 from perdure.stores.labels import labels, tags
-from perdure.stores.postgres.database import Connection, rows, transaction
+from perdure.stores.postgres.connection import Connection, rows, transaction
 from perdure.types.text import now_ms
 
 T = TypeVar("T")
@@ -166,8 +166,6 @@ async def one(db: Connection, call: Call) -> Any:
 
 
 async def all_or_none(db: Connection, calls: Sequence[Call]) -> bool:
-    if len(calls) == 1:
-        return bool(await one(db, calls[0]))
     async with transaction(db):
         for call in calls:
             if not await one(db, call):
