@@ -71,4 +71,4 @@ class Dying:
                 raise StoreError("The disk has failed")
             return result
 
-        return write if name in ("create", "post", "append") else method
+        return write if name in ("create", "post", "save_staged", "append") else method

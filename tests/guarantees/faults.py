@@ -2,7 +2,7 @@
 
 from perdure import StoreError
 
-WRITES = ("create", "post", "append")
+WRITES = ("create", "post", "save_staged", "append")
 READS = ("info", "read", "tail", "find", "acquire")
 _LAST_RITES = ("release", "watch")  # a dead process's leases end too; the tests that kill show how
 

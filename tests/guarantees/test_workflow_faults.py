@@ -53,6 +53,27 @@ async def test_the_guarantees_hold_after_a_fault_at_any_operation_and_a_deploy(s
     assert seen["late"] and (seen["unknown"] or among is READS)
 
 
+@pytest.mark.parametrize("size", [1, 20_000])
+async def test_a_result_that_the_function_has_seen_outlasts_its_process(store, size):
+    async def charge() -> str:
+        charges.append(1)
+        return "\u2028\n" * size
+
+    @workflow
+    async def job(flow) -> str:
+        receipt = await flow.call(charge)
+        faulty.is_dead = True
+        return receipt
+
+    charges, faulty = [], Faulty(store)
+    async with Runtime(faulty) as runtime:
+        with pytest.raises(StoreError):
+            await job.run({}, runtime=runtime, session="s", key="k")
+    async with Runtime(store) as runtime:
+        assert (await job.run({}, runtime=runtime, session="s", key="k")).value == "\u2028\n" * size
+    assert charges == [1]
+
+
 @on_sqlite
 async def test_a_clean_close_during_any_write_leaves_nothing_unknown(store, rounds):
     seen = Counter()

@@ -159,6 +159,19 @@ async def test_a_stale_writer_writes_nothing(store):
     assert await store.snapshot("s") is None
 
 
+async def test_what_is_staged_outlasts_its_lease_and_goes_with_the_next_commit(store):
+    old = await leased(store)
+    await store.save_staged(old, 0, "first\nsecond")
+    await store.release(old)
+    lease = await store.acquire("s")
+    for writer, head in [(old, 0), (lease, 1)]:
+        with pytest.raises(LeaseLostError):
+            await store.save_staged(writer, head, "stale")
+    assert ((tail := await store.tail("s", 0)).entries, tail.staged) == ([], "first\nsecond")
+    await store.append(lease, commit(0, notes(1)))
+    assert (await store.tail("s", 0)).staged is None
+
+
 async def test_a_lease_does_not_carry_over_to_a_session_made_again(store):
     old = await leased(store)
     await store.delete("s")

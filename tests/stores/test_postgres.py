@@ -3,6 +3,7 @@
 import asyncio
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import psycopg
@@ -119,12 +120,38 @@ async def test_an_owner_that_was_cut_off_carries_on_unless_another_has(postgres_
 async def test_a_commit_answered_before_a_freeze_is_not_trusted_after_it(postgres_url, opened):
     store = opened(postgres_url)
     writing = asyncio.create_task(store.append(await leased(store), commit(0, notes(1))))
-    await asyncio.sleep(0)
+    for _ in range(2):  # which is enough to send it, and not to read the answer
+        await asyncio.sleep(0)
     while not sql(postgres_url, "UPDATE sessions SET epoch = 'another.1' WHERE head = 1 RETURNING 1"):
         time.sleep(0.01)
     time.sleep(0.6)
     with pytest.raises(LeaseLostError):
         await writing
+
+
+async def test_a_blocked_event_loop_with_every_spare_connection_holds_up_no_other(postgres_url, opened):
+    store = opened(f"{postgres_url}&pool_size=3")
+    await leased(store)
+    for _ in range(3):
+        await asyncio.gather(*(store.info("s") for _ in range(5)))
+    reading = asyncio.gather(*(store.info("s") for _ in range(5)))
+    await asyncio.sleep(0)
+    with ThreadPoolExecutor() as threads:
+        assert threads.submit(asyncio.run, store.info("s")).result(timeout=30).id == "s"
+    assert len(await reading) == 5
+    others = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'perdure'"
+    assert sql(postgres_url, others)[0][0] <= 3 + 2  # renewals and notifications have one each
+
+
+async def test_a_cancelled_statement_leaves_its_connection_fit_for_the_next(postgres_url, opened):
+    store = opened(f"{postgres_url}&pool_size=2")
+    await leased(store)
+    with psycopg.connect(postgres_url.partition("?")[0]) as blocker:
+        blocker.execute("SELECT FROM perdure.sessions FOR UPDATE")
+        for _ in range(4):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(store.set_metadata("s", {"n": 1}), 0.05)
+            assert (await store.info("s")).metadata == {}
 
 
 async def test_a_release_that_fails_is_made_good(postgres_url, opened):
@@ -174,12 +201,12 @@ async def test_word_travels_without_the_poll(postgres_url, opened, monkeypatch):
 
 async def test_live_text_is_notified_only_while_someone_follows_it(postgres_url, opened):
     sender, follower, channel = opened(postgres_url), opened(postgres_url), notifier._channel(notifier._LIVE, "s")
+    lease = await leased(sender)
 
     async def say(text):
         await follower.sync_listeners()
         sender.broadcast("s", text)
-        await sender.create([new("s")])
-        await sender.set_metadata("s", {})  # which waits until the text has been sent
+        await sender.append(lease, commit(0, []))  # which waits until the text has been sent
 
     with psycopg.connect(postgres_url.partition("?")[0], autocommit=True) as bystander:
         bystander.execute(f'LISTEN "{channel}"')

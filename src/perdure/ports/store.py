@@ -112,6 +112,7 @@ class Tail(Struct, frozen=True):
     inbox_version: int  # rises with every post and withdrawal
     due: Due | None = None  # as it is stored
     reserved: dict[str, str] = field(default_factory=dict)  # the tokens of the live reservations, by run id
+    staged: str | None = None  # as `save_staged` left it
 
 
 class Store(Operations, Protocol):
@@ -211,6 +212,13 @@ class Store(Operations, Protocol):
 
         Raises `LeaseLostError`, and writes nothing, if the lease or the head is stale or a taken item is gone.
         If the inbox has moved past `commit.inbox_version`, the rule for a changed inbox is applied to `commit.due`.
+        """
+        ...
+
+    async def save_staged(self, lease: Lease, head: int, staged: str) -> None:
+        """Keep this text beside the journal until the next commit, safe from a killed process but not synced.
+
+        Raises `LeaseLostError`, and writes nothing, if the lease or the head is stale.
         """
         ...
 

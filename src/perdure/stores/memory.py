@@ -64,6 +64,7 @@ class _Session:
         self.lease: _Hold | None = None
         self.reservations: dict[str, _Hold] = {}  # by run id
         self.snapshot: bytes | None = None
+        self.staged: str | None = None
         self.extend(new.entries)
 
     def extend(self, entries: Sequence[Entry]) -> None:
@@ -200,7 +201,9 @@ class MemoryStore(Store):
         with self._lock:
             session = self._get(session_id)
             entries = [] if after is None else session.entries[after:]
-            return Tail(entries, dict(session.inbox), session.inbox_version, session.due, session.reserved())
+            return Tail(
+                entries, dict(session.inbox), session.inbox_version, session.due, session.reserved(), session.staged
+            )
 
     async def snapshot(self, session_id: str) -> bytes | None:
         return self._get(session_id).snapshot
@@ -318,13 +321,19 @@ class MemoryStore(Store):
     async def postpone(self, session_id: str, until_ms: int) -> None:
         self._get(session_id).claimed_until = until_ms
 
+    def _leased(self, lease: Lease, head: int) -> _Session:
+        session = self._sessions.get(lease.session_id)
+        if not (session and session.lease) or session.lease.token != lease.epoch or len(session.entries) != head:
+            raise lease_lost(lease.session_id)
+        return session
+
+    async def save_staged(self, lease: Lease, head: int, staged: str) -> None:
+        with self._lock:
+            self._leased(lease, head).staged = staged
+
     async def append(self, lease: Lease, commit: Commit) -> int:
         with self._lock:
-            session = self._sessions.get(lease.session_id)
-            if not (session and session.lease) or session.lease.token != lease.epoch:
-                raise lease_lost(lease.session_id)
-            if len(session.entries) != commit.head:
-                raise lease_lost(lease.session_id)
+            session = self._leased(lease, commit.head)
             if commit.taken and not all(key in session.inbox for key in commit.taken):
                 raise lease_lost(lease.session_id)
             for key in commit.taken:
@@ -339,7 +348,7 @@ class MemoryStore(Store):
                 total_tokens=commit.total_tokens,
                 updated_ms=now_ms(),
             )
-            session.due = commit.due
+            session.due, session.staged = commit.due, None
             if session.inbox_version != commit.inbox_version:
                 session.update_due(session.inbox.values())
         self._watchers.notify(lease.session_id, "journal")

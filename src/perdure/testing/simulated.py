@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure.engine.core.scope import Caller, Deps, Output, Runnable
 from perdure.engine.core.services import Clock, DepsFactory
-from perdure.journal.due import Due
+from perdure.journal.due import Due, next_due
 from perdure.ports.store import Query
 from perdure.run import Run, resume
 from perdure.runtime import Runtime
@@ -93,11 +93,8 @@ class SimulatedRuntime(Runtime):
     async def _next_due(self, end: int) -> tuple[str, Due] | None:
         host, end, found = self.internal.here(), max(end, self._clock.now_ms()), []
         for info in await host.store.sessions(Query(due_by=end, limit=2**31 - 1)):
-            await (log := (await host.owner_of(info)).log).catch_up()
-            if (
-                (due := log.due)
-                and due.has_come(max(end, log.clock.now_ms()))
-                and (info.id, due.program) in self._callers
-            ):
+            inbox = await (log := (await host.owner_of(info)).log).catch_up()
+            due = next_due(log.state, inbox, now := log.clock.now_ms())
+            if due and due.has_come(max(end, now)) and (info.id, due.program) in self._callers:
                 found.append((info.id, due))
         return min(found, key=lambda one: one[1].at_ms or 0, default=None)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from perdure.engine.core.metrics import count_entry
 from perdure.engine.core.services import Clock
 from perdure.engine.core.tracing import log_entry
-from perdure.journal import snapshot
+from perdure.journal import codec, snapshot
 from perdure.journal.apply import apply
 from perdure.journal.due import Due, Inbox, next_due
 from perdure.journal.entries import BackgroundStarted, Ending, Entry, InboxItem, RunStarted, ToolStarted
@@ -19,8 +20,10 @@ from perdure.journal.transcript import Transcript
 from perdure.ports.store import Commit, Lease, Reservation, Store, Tail
 from perdure.types.errors import StoreError
 
+T = TypeVar("T")
 PAGE = 200  # entries read at a time
 _SNAPSHOT_EVERY = 200
+_MOST_SAVED = 8_000  # bytes; more is not worth writing twice
 _MOST_KEPT = 1_000  # entries of an agent's run; a workflow needs all of its own for a replay
 
 
@@ -186,13 +189,19 @@ class Log:
         if self.is_broken:
             await self.load(self.stored)
         self.lease = await self.store.acquire(self.session_id)
-        await self._read(self.stored)
+        tail = await self._read(self.stored)
+        if self.lease is not None and tail.staged:  # the owner before this one was cut off ahead of its commit
+            for line in tail.staged.split("\n"):
+                self._staged.append(entry := codec.decode(line))
+                with self.lock:
+                    self._apply_stored(self.state, entry)
+            await self._write()
         return self.lease is not None
 
     async def read_inbox(self) -> None:
         await self._read(None)
 
-    async def _read(self, after: int | None) -> None:
+    async def _read(self, after: int | None) -> Tail:
         changes = self.inbox_changes
         try:
             tail = await self.store.tail(self.session_id, after)
@@ -201,6 +210,7 @@ class Log:
             raise
         self._take_in(after or 0, tail.entries)
         self._see_inbox(tail, changes)
+        return tail
 
     async def release(self) -> None:
         lease, self.lease = self.lease, None
@@ -232,6 +242,25 @@ class Log:
         if self._staged or self._taken:
             await self._write()
 
+    async def save_staged(self) -> None:
+        """Make what is staged outlast a killed process, for less than a commit costs. Nothing need be published yet."""
+        media: dict[str, bytes] = {}
+        staged = b"\n".join([codec.encode(entry, media) for entry in self._staged])
+        if self.lease is None or self.is_broken or self._taken or media or not 0 < len(staged) <= _MOST_SAVED:
+            await self.flush()
+        else:
+            await self._await_write(self.store.save_staged(self.lease, self.stored, staged.decode()))
+
+    async def _await_write(self, write: Awaitable[T]) -> T:
+        self.is_writing = True
+        try:
+            return await write
+        except BaseException:
+            self.is_broken = True
+            raise
+        finally:
+            self.is_writing = False
+
     async def _write(self) -> None:
         if self.lease is None or self.is_broken:
             raise StoreError(f"Session {self.session_id!r} cannot be written after a failed write; resume it")
@@ -247,14 +276,8 @@ class Log:
             self.due,
             self._inbox_version,
         )
-        self._staged, self._taken, self.is_writing = [], [], True
-        try:
-            inbox_version = await self.store.append(self.lease, commit)
-        except BaseException:
-            self.is_broken = True
-            raise
-        finally:
-            self.is_writing = False
+        self._staged, self._taken = [], []
+        inbox_version = await self._await_write(self.store.append(self.lease, commit))
         self._stored_due = commit.due
         if inbox_version != self._inbox_version:
             self.note_inbox_change()

@@ -302,6 +302,11 @@ class RunScope:
             await self.look_for_interrupt()
         self._stop_if_asked()
 
+    async def save_staged(self) -> None:
+        """Enough before code that has no effects, since a commit comes before anything that has."""
+        await self.log.save_staged()
+        self._stop_if_asked()
+
     async def take_inbox(self, *, calls_are_running: bool = False) -> bool:
         """Store what is staged, and take in what has arrived. Says whether the transcript has changed by that."""
         log, has_changed = self.log, False

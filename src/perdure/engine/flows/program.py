@@ -184,7 +184,7 @@ class _Stretch:
     async def _run_function(self) -> None:
         replay, calls = self.replay, self._calls
         if replay.has_results:
-            await self._scope.commit()  # so that the function cannot lose a result, even by killing its process
+            await self._scope.save_staged()  # so that the function cannot lose a result, even by killing its process
         await replay.catch_up()
         calls.add(call for call in replay.to_start if not call.is_waiting)
         cancelled, replay.to_start, replay.to_cancel = replay.to_cancel, [], []

@@ -101,14 +101,14 @@ async def read(db: Connection, session_id: str, seqs: Sequence[int]) -> list[Ent
 
 
 async def tail(db: Connection, session_id: str, after: int | None) -> Tail:
-    columns = f"n, head, inbox_version, {_BODIES.format('seq > %s::bigint')}, {_INBOX}, {_RESERVED}, {DUE}"
+    columns = f"n, head, inbox_version, staged, {_BODIES.format('seq > %s::bigint')}, {_INBOX}, {_RESERVED}, {DUE}"
     row = await _row(db, session_id, columns, 2**31 if after is None else after)
-    n, head, version, bodies, inbox, reserved, *due = row
+    n, head, version, staged, bodies, inbox, reserved, *due = row
     if after is not None and len(bodies) < head - after:
         raise lost_entries(session_id)
     items = await _decode(db, n, [*bodies, *(body for _, body in inbox)])
     waiting = dict(zip((key for key, _ in inbox), items[len(bodies) :], strict=True))
-    return Tail(items[: len(bodies)], waiting, version, read_due(due), dict(reserved))
+    return Tail(items[: len(bodies)], waiting, version, read_due(due), dict(reserved), staged)
 
 
 async def offered(db: Connection) -> list[str]:

@@ -77,6 +77,7 @@ class Spares:
             stranded = [db for db, task in self._in_use.items() if task.get_loop().is_closed()]
             for db in stranded:
                 del self._in_use[db]
+                db.pgconn.finish()
             recalled, self._idle, self._unusable = [*self._idle, *self._unusable, *stranded], [], []
             return recalled
 

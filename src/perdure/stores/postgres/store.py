@@ -200,6 +200,10 @@ class PostgresStore(Store):
         with suppress(StoreError), thread.leases.holds.letting_go(hold):
             await thread.query(thread.leases.end, hold, True, may_wait=False)
 
+    async def save_staged(self, lease: Lease, head: int, staged: str) -> None:
+        if not await self._write(lease.session_id, writes.save_staged(lease, head, staged), None):
+            raise lease_lost(lease.session_id)
+
     async def append(self, lease: Lease, commit: Commit) -> int:
         if lease.session_id in self._broadcasting:  # so that live events arrive before what follows them
             self._broadcasting.discard(lease.session_id)
@@ -221,7 +225,7 @@ class PostgresStore(Store):
         return await self._run(operations.usage, query)
 
     async def purge(self, purge: Purge) -> Purged:
-        purged = await self._transact(self._thread.leases.after_ending_holds, operations.purge, purge)
+        purged: Purged = await self._transact(self._thread.leases.after_ending_holds, operations.purge, purge)
         for session_id in () if purge.dry_run else purged.session_ids:
             self._thread.announce(session_id, "inbox")
         return purged

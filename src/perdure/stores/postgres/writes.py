@@ -109,6 +109,10 @@ def withdraw(session_id: str, key: str) -> Call:
     return _call("withdraw", _request(), session_id, key)
 
 
+def save_staged(lease: Lease, head: int, staged: str) -> Call:
+    return _call("save_staged", lease.session_id, lease.epoch, head, staged)
+
+
 def append(lease: Lease, commit: Commit) -> Call:
     media: dict[str, bytes] = {}
     return _call(

@@ -26,7 +26,7 @@ DIALECT = Dialect(
     matching="entries WHERE session = family.n AND body LIKE ? ESCAPE '!'",
 )
 _DUE_BY = f"n IN (SELECT n FROM sessions INDEXED BY sessions_by_due WHERE {SCHEDULED} AND due_ms <= ?)"
-_TAIL = f"""n, head, inbox_version, EXISTS (SELECT 1 FROM inbox WHERE session = sessions.n),
+_TAIL = f"""n, head, inbox_version, staged, EXISTS (SELECT 1 FROM inbox WHERE session = sessions.n),
     EXISTS (SELECT 1 FROM reservations WHERE session = sessions.n), {DUE}"""
 
 
@@ -95,13 +95,13 @@ def _entries(db: Connection, session_id: str, n: int, head: int, seqs: Sequence[
 
 
 def tail(db: Connection, session_id: str, after: int | None, owners: Owners) -> Tail:
-    n, head, version, has_inbox, has_reservations, *due = session_row(db, session_id, _TAIL)
+    n, head, version, staged, has_inbox, has_reservations, *due = session_row(db, session_id, _TAIL)
     has_entries = after is not None and after < head
     entries = _entries(db, session_id, n, head, range((after or 0) + 1, head + 1)) if has_entries else []
     rows = db.execute("SELECT key, body FROM inbox WHERE session = ? ORDER BY n", (n,)).fetchall() if has_inbox else []
     inbox = {key: _decode(db, n, body) for key, body in rows}
     reserved = _reserved(db, session_id, n, owners) if has_reservations else {}
-    return Tail(entries, inbox, version, read_due(due), reserved)
+    return Tail(entries, inbox, version, read_due(due), reserved, staged)
 
 
 def _reserved(db: Connection, session_id: str, n: int, owners: Owners) -> dict[str, str]:

@@ -135,6 +135,9 @@ class SqliteStore(Store):
             if await self._submit(Access.WRITE, leases.end, hold, True):
                 self._watchers.notify(DUE_WORK, "inbox")
 
+    async def save_staged(self, lease: Lease, head: int, staged: str) -> None:
+        await self._submit(Access.WRITE, writes.save_staged, lease, head, staged)
+
     async def append(self, lease: Lease, commit: Commit) -> int:
         version = await self._submit(Access.SYNC if commit.sync else Access.WRITE, writes.append, lease, commit)
         self._owners.holds.forget_reservations(lease.session_id, ended_runs(commit.entries))

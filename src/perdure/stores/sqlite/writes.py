@@ -151,6 +151,12 @@ def withdraw(db: Connection, session_id: str, key: str) -> bool:
     return True
 
 
+def save_staged(db: Connection, lease: Lease, head: int, staged: str) -> None:
+    sql = "UPDATE sessions SET staged = ? WHERE id = ? AND epoch = ? AND head = ?"
+    if not db.execute(sql, (staged, lease.session_id, lease.epoch, head)).rowcount:
+        raise lease_lost(lease.session_id)
+
+
 def append(db: Connection, lease: Lease, commit: Commit) -> int:
     row = db.execute(
         f"SELECT n, status, inbox_version, {DUE} FROM sessions WHERE id = ? AND epoch = ? AND head = ?",
@@ -165,7 +171,7 @@ def append(db: Connection, lease: Lease, commit: Commit) -> int:
         db.executemany("DELETE FROM inbox WHERE session = ? AND key = ?", taken)
     _add_entries(db, n, commit.head, commit.entries)
     record(db, n, changes_in(commit.entries, commit.head))
-    changes = "head = ?, total_tokens = ?, updated_ms = ?"
+    changes = "head = ?, total_tokens = ?, updated_ms = ?, staged = NULL"
     values: list[Any] = [commit.head + len(commit.entries), min(commit.total_tokens, 2**63 - 1), now_ms()]
     if status != commit.status:  # so that its index is written only when it changes
         changes, values = f"{changes}, status = ?", [*values, commit.status]

@@ -31,7 +31,7 @@ RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     s record;
 BEGIN
-    PERFORM perdure.begin_write(_format);
+    PERFORM perdure.begin_unsynced_write(_format);  -- if it is forgotten, its holder's first commit is refused
     SELECT epoch INTO s FROM perdure.sessions WHERE id = _id;  -- no lock yet: those who only wait write nothing
     IF s.epoch != _epoch AND perdure.is_held(s.epoch) THEN RETURN 'unchanged'; END IF;
     SELECT n, epoch, follows_crash INTO s FROM perdure.sessions WHERE id = _id FOR NO KEY UPDATE;
@@ -108,7 +108,7 @@ DECLARE
     _live text[];  -- a quick first test, since every running session is due
     _taken bigint[];
 BEGIN
-    PERFORM perdure.begin_write(_format);
+    PERFORM perdure.begin_unsynced_write(_format);
     _live := ARRAY(SELECT name FROM perdure.live_owners);
     _taken := ARRAY(
         SELECT free.n FROM unnest(_programs) AS program, LATERAL (

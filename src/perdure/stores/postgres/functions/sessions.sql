@@ -13,6 +13,13 @@ BEGIN
     IF current_setting('synchronous_commit') = 'off' THEN SET LOCAL synchronous_commit = on; END IF;
 END $$;
 
+-- For a write that the server may forget in a crash, at no cost to any guarantee. The next commit syncs it.
+CREATE OR REPLACE FUNCTION perdure.begin_unsynced_write(_format integer) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM perdure.begin_write(_format);
+    SET LOCAL synchronous_commit = off;
+END $$;
+
 CREATE OR REPLACE FUNCTION perdure.was_done(_request text) RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT EXISTS (SELECT FROM perdure.receipts WHERE request = _request)
 $$;
@@ -166,6 +173,14 @@ BEGIN
     RETURN 'done';
 END $$;
 
+CREATE OR REPLACE FUNCTION perdure.save_staged(_format integer, _id text, _epoch text, _head integer, _staged text)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM perdure.begin_unsynced_write(_format);
+    UPDATE perdure.sessions SET staged = _staged WHERE id = _id AND epoch = _epoch AND head = _head;
+    RETURN FOUND;
+END $$;
+
 -- Returns the inbox version, or null if the writer is stale.
 CREATE OR REPLACE FUNCTION perdure.append(
     _format integer, _request text, _id text, _epoch text, _head integer, _taken text[], _status text,
@@ -189,7 +204,7 @@ BEGIN
     END IF;
     UPDATE perdure.sessions
     SET head = _head + coalesce(cardinality(_bodies), 0), status = _status, total_tokens = _total_tokens,
-        updated_ms = _updated_ms, last_commit = _request,
+        updated_ms = _updated_ms, last_commit = _request, staged = NULL,
         due_ms = _due_ms, due_program = _due_program, due_run = _due_run
     WHERE n = s.n;
     INSERT INTO perdure.entries

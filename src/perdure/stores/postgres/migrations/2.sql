@@ -26,6 +26,7 @@ ALTER TABLE perdure.sessions
     ADD due_program text,
     ADD due_run text,
     ADD claimed_until bigint NOT NULL DEFAULT 0,
+    ADD staged text,  -- entries for the next commit, which the next owner makes after a crash
     ADD follows_crash boolean NOT NULL DEFAULT false;  -- of the lease, for an owner that has to ask for it twice
 CREATE INDEX sessions_in_background ON perdure.sessions (status) WHERE parent IS NOT NULL AND due_run = 'background';
 CREATE INDEX sessions_by_due ON perdure.sessions (due_program, due_ms)

@@ -3,6 +3,8 @@ ALTER TABLE sessions ADD COLUMN due_ms INTEGER;
 ALTER TABLE sessions ADD COLUMN due_program TEXT;
 ALTER TABLE sessions ADD COLUMN due_run TEXT;
 ALTER TABLE sessions ADD COLUMN claimed_until INTEGER NOT NULL DEFAULT 0;
+-- Entries for the next commit, which the next owner makes after a crash.
+ALTER TABLE sessions ADD COLUMN staged TEXT;
 CREATE INDEX sessions_in_background ON sessions (status) WHERE parent IS NOT NULL AND due_run = 'background';
 CREATE INDEX sessions_by_due ON sessions (due_program, due_ms)
     WHERE (parent IS NULL OR due_run = 'background') AND due_ms IS NOT NULL;
