@@ -2,7 +2,8 @@ import asyncio
 import json
 import shlex
 
-from perdure import Runtime
+from perdure import Runtime, tool
+from perdure.testing import call
 from tests.operations.conftest import leave_unknown, says, scripted
 
 
@@ -35,3 +36,14 @@ def test_an_operator_s_day(perdure, tmp_path):
     assert "Deleted 3 sessions" in perdure("purge", "--older-than", "0s").stderr
     assert json.loads(perdure("usage", "--since", "2020-01-31", "--json").stdout)["input_tokens"] == 20
     assert "Such as 90m" in perdure("purge", "--older-than", "90", status=2).stderr
+
+
+async def test_a_decision_is_left_to_the_worker_that_has_the_agent(perdure, tmp_path):
+    perdure.environment["PERDURE_STORE"] = url = f"sqlite:///{tmp_path}/store.db"
+    refund = tool(lambda: "", name="refund", approval=True)
+    agent = scripted(call("refund"), says(), tools=[refund])
+    async with Runtime(url) as runtime, runtime.worker(agent):
+        assert (await (run := await runtime.start(agent, "Go", session="s")).output()).status == "paused"
+        told = perdure("approve", "s").stderr  # which holds the worker up, so that the run is still unfinished
+        assert "A worker carries the run on" in told and "perdure resume" not in told
+        assert await run.result(timeout=20) == "Done"

@@ -3,15 +3,17 @@
 import asyncio
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta
 from typing import Literal
 
 from playwright.sync_api import expect
 from pydantic import BaseModel, Field
 
-from perdure import Agent, Flow, Runtime, Schedule, ToolError, background, handoff, workflow
+from perdure import Agent, Flow, Runtime, Schedule, ToolError, background, handoff, testing, workflow
 from perdure.server import AgentServer
 from perdure.toolsets import CodeMode
+from tests.operations.conftest import Bank, crash_in_payment, says, scripted
 from tests.server.browser import MARKUP, page, sign_in, status, type_in
 from tests.server.conftest import TOKEN, eventually, refund, running
 from tests.support.chat_server import Failure, Reply, call
@@ -282,3 +284,24 @@ def test_a_server_with_no_agents_shows_what_workers_do_and_has_them_try_again(se
         assert runtime.run_sync(failing.result(timeout=20)) == "Mended."
         page.get_by_role("link", name="Schedules").click()
         expect(page.locator("tbody")).to_contain_text("yearly")
+
+
+def test_an_unknown_outcome_in_a_background_agent_is_named_and_settled_where_it_is(start, store, page):
+    bank = Bank()
+    clerk = scripted(testing.call("pay", cents=900), says(), tools=[bank.pay])
+    agent = scripted(testing.call("clerk", task="Pay"), says(), says(), name="shop", tools=[background(clerk)])
+
+    async def send(runtime):
+        await (await runtime.session(agent, "s")).run("Go")
+
+    with ThreadPoolExecutor(1) as thread:  # this one has the browser's event loop
+        thread.submit(asyncio.run, crash_in_payment(store, bank, send)).result()
+    sign_in(page, start(agent).url)
+    page.keyboard.press("u")
+    expect(page.locator(".card")).to_contain_text(re.compile("pay, called within clerk, may or may not.*900"))
+    page.get_by_role("button", name="It took effect").click()
+    expect(page.locator("#needed")).to_be_empty()
+    page.locator(".card").get_by_role("link").click()
+    expect(page.locator(".call .call .call[data-state=settled]")).to_contain_text("900")
+    expect(page.locator(".banner")).to_have_count(0)
+    assert bank.attempts == 1

@@ -207,10 +207,13 @@ async def test_deleted_text_cannot_be_read_from_the_files(sqlite_url, opened, ho
     assert (b"kept" in read, b"secret" in read) == (True, False)
 
 
-async def test_a_file_too_large_to_write_anew_is_told_of_once(sqlite_url, opened, monkeypatch, caplog):
+@pytest.mark.parametrize("is_busy", [False, True])
+async def test_a_large_file_is_written_anew_unless_a_run_is_at_work(sqlite_url, opened, monkeypatch, caplog, is_busy):
     monkeypatch.setattr("perdure.stores.sqlite.erasing.MAX_REWRITE_BYTES", 0)
     store = opened(sqlite_url)
+    await store.create([new("busy")])
+    lease = await store.acquire("busy") if is_busy else None
     for name in "ab":
-        await store.create([new(name)])
-        assert await purged(store, Purge(2**60)) == [name]
-    assert caplog.text.count("VACUUM") == 1
+        await store.create([new(name, metadata={"is": "old"})])
+        assert await purged(store, Purge(2**60, {"is": "old"})) == [name]
+    assert caplog.text.count("VACUUM") == (lease is not None)

@@ -68,14 +68,14 @@ class SessionCommands:
         for one, label in chosen.items():
             await session.approve(one, arguments=changed, by=by or user_name())
             tell(f"Approved {label}.")
-        self._say_what_is_next(session)
+        await self._say_what_is_next(session)
 
     async def deny(self, session_id: str, call_id: str | None, every: bool, reason: str, by: str | None) -> None:
         session = await self.runtime.open(session_id)
         for one, label in _chosen(session, call_id, every).items():
             await session.deny(one, reason, by=by or user_name())
             tell(f"Denied {label}.")
-        self._say_what_is_next(session)
+        await self._say_what_is_next(session)
 
     async def list_waits(self, session_id: str | None, *, as_json: bool) -> None:
         found: list[tuple[str, Wait]] = []
@@ -109,7 +109,7 @@ class SessionCommands:
             [wait_id] = questions
         await session.answer(wait_id, value_for(questions.get(wait_id), text), by=by or user_name())
         tell("Answered.")
-        self._say_what_is_next(session)
+        await self._say_what_is_next(session)
 
     async def signal(self, session_id: str, name: str, text: str | None, key: str | None) -> None:
         session = await self.runtime.open(session_id)
@@ -120,11 +120,17 @@ class SessionCommands:
         else:
             tell(f"Sent. Unless a worker does, go on with: {Hints(session.id, self.store).command('resume')}")
 
-    def _say_what_is_next(self, session: Session[Any, Any]) -> None:
+    async def _say_what_is_next(self, session: Session[Any, Any]) -> None:
         if session.pending:
             tell(f"Still waiting: {_listed(session.pending)}")
+        elif await self._has_worker(session):
+            tell("A worker carries the run on.")
         elif session.status in ("paused", "running") or session.background:  # a decided run counts as running
             tell(f"Go on with: {Hints(session.id, self.store).command('resume')}")
+
+    async def _has_worker(self, session: Session[Any, Any]) -> bool:
+        due = session.internal.owner.log.due
+        return due is not None and due.program in await self.runtime.internal.store.offered()
 
     async def stop(self, session_id: str) -> None:
         session = await self.runtime.open(session_id)

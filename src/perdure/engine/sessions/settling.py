@@ -8,6 +8,7 @@ from perdure.engine.sessions.host import Host
 from perdure.engine.sessions.owner import SessionOwner
 from perdure.journal import entries as e
 from perdure.journal.apply import apply
+from perdure.journal.background import session_of
 from perdure.journal.transcript import Transcript
 from perdure.types.errors import NotFoundError, SessionError
 from perdure.types.jsonable import compact_json
@@ -20,6 +21,7 @@ class _Unknowns:
     def __init__(self) -> None:
         self.results: dict[str, tuple[int, e.ToolFinished]] = {}  # each with its number
         self.settled: set[str] = set()
+        self.in_background: set[str] = set()
         self.guards: dict[str, set[str]] = {}  # by call, the fingerprints that keep it from being repeated unasked
 
     async def read(self, owner: SessionOwner) -> "_Unknowns":
@@ -31,6 +33,8 @@ class _Unknowns:
             if type(result) is e.ToolFinished and e.leaves_unknown(result):
                 self.results[result.call_id], self.guards[result.call_id] = (seq, result), state.unknown
                 self.settled.discard(result.call_id)
+                if result is not entry:
+                    self.in_background.add(result.call_id)
             self._note(entry)
         for item in inbox.items.values():
             self._note(item)
@@ -59,7 +63,9 @@ async def settle(host: Host, owner: SessionOwner, call_id: str, happened: bool, 
     if call_id in unknowns.settled:
         raise already
     seq, lost = unknowns.results[call_id]
-    if lost.unknown and await host.store.info(child_id := f"{owner.id}/{call_id}"):
+    in_background = call_id in unknowns.in_background
+    child_id = session_of(owner.id, call_id) if in_background else f"{owner.id}/{call_id}"
+    if (lost.unknown or in_background) and await host.store.info(child_id):
         child = await host.open(child_id)
         if len(inner := (await _Unknowns().read(child)).unsettled) == 1:  # so the answer can only be about that one
             await settle(host, child, inner[0], happened, result, by)

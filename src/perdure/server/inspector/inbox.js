@@ -141,10 +141,13 @@ function asked(session) {
   ];
 }
 
-function unknown({ session, id, name, seq, arguments: given, at_ms: at, is_within: isWithin }) {
+function unknown({ session, id, name, seq, arguments: given, at_ms: at, is_within: isWithin, within }) {
+  const named = (text) => h("strong", printable(text));
+  const doubt = (subject, values) => [h("p", subject, " may or may not have taken effect."), fields(values)];
   const draw = (reply) => [
-    h("p", isWithin && "A call within ", h("strong", printable(name)), " may or may not have taken effect."),
-    fields(given),
+    within.length
+      ? within.map((call) => doubt([named(call.name), ", called within ", named(name), ","], call.arguments))
+      : doubt([isWithin && "A call within ", named(name)], given),
     settlementForm(id, reply),
   ];
   const item = { kind: "unknown", label: "outcome unknown", session, at, place: { at: seq }, draw };

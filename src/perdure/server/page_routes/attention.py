@@ -7,10 +7,19 @@ from typing import Annotated, Any
 import fastapi
 from pydantic import BaseModel
 
-from perdure.engine.core.log import PAGE
-from perdure.journal.entries import BackgroundFinished, BackgroundStarted, ToolFinished, ToolStarted
+from perdure.engine.core.log import PAGE, entries_of
+from perdure.journal import background
+from perdure.journal.entries import (
+    BackgroundFinished,
+    BackgroundStarted,
+    Entry,
+    OutcomeSettled,
+    ToolFinished,
+    ToolStarted,
+    leaves_unknown,
+)
 from perdure.ports.operations import END_OF_TIME, RunInfo, RunQuery, UnknownCall
-from perdure.ports.store import Query
+from perdure.ports.store import Query, Store
 from perdure.server.access import Access, Checked
 from perdure.server.callers import required_metadata
 from perdure.server.describe import session_of, summary_of
@@ -19,6 +28,12 @@ from perdure.types.errors import NotFoundError
 
 router = fastapi.APIRouter()
 MOST = 500  # of each kind that are counted
+_Start = ToolStarted | BackgroundStarted
+
+
+class Call(BaseModel):
+    name: str
+    arguments: dict[str, Any]
 
 
 class Unknown(BaseModel):
@@ -29,6 +44,7 @@ class Unknown(BaseModel):
     arguments: dict[str, Any] = {}
     at_ms: int = 0
     is_within: bool = False  # it is a sub-agent or a workflow, and the unknown outcome is that of one of its calls
+    within: list[Call] = []  # those calls
 
 
 class Failure(BaseModel):
@@ -85,15 +101,39 @@ async def _session(access: Access, run: RunInfo) -> SessionSummary:
 
 
 async def _unknown(access: Access, run: RunInfo, call: UnknownCall) -> Unknown:
+    store = access.service.store
     found = Unknown(session=await _session(access, run), id=call.id, name=call.name, seq=call.seq)
     for last in range(call.seq, 0, -PAGE):
-        for entry in reversed(
-            await access.service.store.read(run.session_id, range(max(1, last - PAGE + 1), last + 1))
-        ):
-            result = entry.result if type(entry) is BackgroundFinished else entry
-            if type(result) is ToolFinished and result.call_id == call.id and not found.at_ms:
+        for entry in reversed(await store.read(run.session_id, range(max(1, last - PAGE + 1), last + 1))):
+            if (result := _unknown_result(entry)) and result.call_id == call.id and not found.at_ms:
                 found.at_ms, found.is_within = entry.at, result.outcome != "unknown"
-            if isinstance(entry, ToolStarted | BackgroundStarted) and entry.call_id == call.id:
+                found.within = await _calls_within(store, run.session_id, entry) if found.is_within else []
+            if isinstance(entry, _Start) and entry.call_id == call.id:
                 found.arguments = entry.arguments
                 return found
     return found
+
+
+def _unknown_result(entry: Entry) -> ToolFinished | None:
+    result = entry.result if type(entry) is BackgroundFinished else entry
+    return result if type(result) is ToolFinished and leaves_unknown(result) else None
+
+
+async def _calls_within(store: Store, session_id: str, ending: Entry) -> list[Call]:
+    """Those that a person has to check, at any depth below the call that has ended so."""
+    assert isinstance(ending, ToolFinished | BackgroundFinished)
+    is_background = type(ending) is BackgroundFinished
+    child_id = background.session_of(session_id, ending.call_id) if is_background else f"{session_id}/{ending.call_id}"
+    if (child := await store.info(child_id)) is None:
+        return []
+    arguments: dict[str, dict[str, Any]] = {}
+    found: dict[str, list[Call]] = {}
+    async for _, entry in entries_of(store, child.id, 1, child.entries):
+        if isinstance(entry, _Start):
+            arguments[entry.call_id] = entry.arguments
+        elif type(entry) is OutcomeSettled:
+            found.pop(entry.call_id, None)
+        elif result := _unknown_result(entry):
+            own = Call(name=result.name, arguments=arguments.get(result.call_id, {}))
+            found[result.call_id] = await _calls_within(store, child.id, entry) or [own]
+    return [call for calls in found.values() for call in calls]

@@ -11,10 +11,12 @@ from contextlib import suppress
 from perdure.stores.sqlite import schema
 
 MAX_REWRITE_BYTES = 32_000_000  # every writer waits for a rewrite, and this much takes a few tenths of a second
+MAX_IDLE_REWRITE_BYTES = 256_000_000  # a few seconds, well short of what a writer will wait
 _WAIT_MS = 100  # for other connections, after which it is left for another try
 _USED_BYTES = """
 SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size
 """
+_IS_IDLE = "SELECT NOT EXISTS (SELECT 1 FROM sessions WHERE epoch IS NOT NULL)"
 _logger = logging.getLogger("perdure")
 
 
@@ -29,21 +31,27 @@ class Eraser:
     def note_deletion(self) -> None:
         self._must_empty_log = self._must_rewrite = True
 
-    def erase(self, db: sqlite3.Connection, may_rewrite: bool) -> None:
-        """Call it outside a transaction. One rewrite serves many deletions, so it is for when they seem to be over."""
+    def erase(self, db: sqlite3.Connection, may_rewrite: bool, is_last: bool = False) -> None:
+        """Call it outside a transaction. One rewrite serves many deletions, so it is for when they seem to be over.
+
+        `is_last` says that they are, so that a larger file is worth it, if no run is at work.
+        """
         if not (self._must_empty_log or (self._must_rewrite and may_rewrite)):
             return
         db.execute(f"PRAGMA busy_timeout = {_WAIT_MS}")
         if self._must_rewrite and may_rewrite:
-            self._must_rewrite, self._must_empty_log = not self._rewrite(db), True
+            self._must_rewrite, self._must_empty_log = not self._rewrite(db, is_last), True
         with suppress(sqlite3.Error):
             self._must_empty_log = bool(db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
         db.execute(f"PRAGMA busy_timeout = {round(schema.BUSY_SECONDS * 1000)}")
 
-    def _rewrite(self, db: sqlite3.Connection) -> bool:
+    def _rewrite(self, db: sqlite3.Connection, is_last: bool) -> bool:
         """False if it is worth another try."""
         try:
-            if db.execute(_USED_BYTES).fetchone()[0] <= MAX_REWRITE_BYTES:
+            (size,) = db.execute(_USED_BYTES).fetchone()
+            if size <= MAX_REWRITE_BYTES or (
+                is_last and size <= MAX_IDLE_REWRITE_BYTES and db.execute(_IS_IDLE).fetchone()[0]
+            ):
                 db.execute("VACUUM")
             elif not self._has_warned:
                 self._has_warned = True

@@ -185,7 +185,7 @@ class DatabaseThread:
         """Blocks. Without it, the file is written anew once the store is quiet, or closed."""
         with self._using_db:
             if self._db is not None:
-                self._eraser.erase(self._db, may_rewrite=True)
+                self._eraser.erase(self._db, may_rewrite=True, is_last=True)
 
     def _disconnect(self) -> None:
         db, self._db = self._db, None
