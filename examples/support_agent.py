@@ -97,9 +97,8 @@ def screen(ctx: AgentContext[Customer], text: str) -> Deny | None:
     return None
 
 
-# Agents. Only the hooks of the one that has the conversation act, so both have the guard.
+# Agents. Customers write to triage, so its guard checks what they say even while billing has the conversation.
 
-guard = Hooks(on_input=screen)
 billing: Agent[str, Customer] = Agent(
     MODEL,
     name="billing",
@@ -108,14 +107,13 @@ billing: Agent[str, Customer] = Agent(
         "made only once its outcome has come. Transfer any other question to triage."
     ),
     tools=[lookup, background(refund), handoff(lambda: triage, description="For all but orders and refunds.")],
-    hooks=guard,
 )
 triage: Agent[str, Customer] = Agent(
     MODEL,
     name="triage",
     instructions="You answer a tea shop's customers. It is open from 9 to 17. Transfer orders and refunds to billing.",
     tools=[handoff(billing, description="For orders, payments and refunds.")],
-    hooks=guard,
+    hooks=Hooks(on_input=screen),
     limits=Limits(max_turns=12),  # of the whole run, billing's part included
 )
 

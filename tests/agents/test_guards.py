@@ -171,3 +171,25 @@ async def test_replay_repeats_the_verdicts_and_sees_a_changed_guard(runtime):
     stricter = Hooks(on_input=screen, on_output=lambda ctx, text: Deny("never"))
     with pytest.raises(ReplayError, match="denied the answer: never"):
         await replay(Agent(ScriptedModel(), hooks=stricter), session)
+
+
+async def test_a_handoff_does_not_get_a_user_past_the_first_agents_input_guard(runtime):
+    asked = []
+
+    def shared(ctx, text):
+        asked.append(str(text))
+
+    async def answer(request):
+        await session.steer("SECRET steering")
+        return "Billing, card 4242."
+
+    billing = Agent(ScriptedModel(answer, "Again."), name="billing", hooks=Hooks(on_input=shared))
+    triage = guarded(call("transfer_to_billing"), tools=[handoff(billing)])
+    session = await runtime.session(triage := triage.replace(hooks=[triage.hooks, Hooks(on_input=shared)]))
+    assert (await session.run("go")).value == "Billing, card 4242."  # an answer has only its own agent's guards
+    with pytest.raises(RunError, match="The guard screen denied the input"):
+        await session.run("SECRET prompt")
+    await session.run("card 4242")
+    assert "SECRET" not in read_by(billing.model) and billing.model.requests[-1].messages[-1].text == "card ****"
+    assert asked == ["go", "card ****"]
+    assert [one.status for one in await replay(triage, session)] == ["finished", "failed", "finished"]

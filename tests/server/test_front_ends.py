@@ -102,6 +102,22 @@ def test_a_handoff_and_a_tool_that_ends_the_run(serve, start, page):
     assert ours.texts == ["Bill?", "Billing here.", "Send it", "Submitted."]
 
 
+@pytest.mark.parametrize("history", [None, lambda ctx, messages: messages[-3:]])
+def test_going_back_undoes_the_handoffs_since(serve, start, page, history):
+    to_billing = call("transfer_to_billing")
+    first, second = serve("Hello.", to_billing, "From nine.", to_billing), serve("Billing.", "Paid.", "Due.", "Sent.")
+    billing = Agent(second.model(), name="billing")
+    ours = page(start(Agent(first.model(), tools=[handoff(billing, history=history)])))
+    for text in ("Hi", "Bill?", "Paid?"):
+        ours.say(text)
+    ours.edit("Paid?", "Due?")
+    assert ours.texts[-3:] == ["Billing.", "Due?", "Due."]
+    ours.edit("Bill?", "Open?")
+    assert ours.texts[:-1] == read(first) == ["Hi", "Hello.", "Open?"]
+    ours.say("Bill?")
+    assert ours.texts[-3:] == ["From nine.", "Bill?", "Sent."]
+
+
 def test_a_reconnect_brings_the_reply_to_a_background_call(serve, start, page):
     done = threading.Event()
 

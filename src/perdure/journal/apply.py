@@ -174,11 +174,16 @@ def _handed_off(state: Transcript, run: RunState, entry: e.HandedOff) -> None:
     followers = [name for name, holder in state.holders.items() if holder == entry.source]
     state.holders |= dict.fromkeys([run.first_agent, *followers], entry.target)
     state.holders.pop(entry.target, None)
-    if entry.call_id:  # an edit of the prompt, the tools or the model was meant for the agent that had the conversation
-        state.earlier_overrides[entry.source], most = state.overrides, state.overrides.max_messages
-        state.overrides = replace(state.earlier_overrides.pop(entry.target, Overrides()), max_messages=most)
+    if entry.call_id:
+        _swap_overrides(state, entry.source, entry.target)
     if entry.messages is not None:
         _rewrite(state, entry.messages, through=state.head)
+
+
+def _swap_overrides(state: Transcript, source: str, target: str) -> None:
+    """An edit of the prompt, the tools or the model was meant for the agent that had the conversation."""
+    state.earlier_overrides[source], most = state.overrides, state.overrides.max_messages
+    state.overrides = replace(state.earlier_overrides.pop(target, Overrides()), max_messages=most)
 
 
 def _input_judged(state: Transcript, run: RunState, entry: e.InputChecked | e.InputDenied) -> None:
@@ -352,6 +357,10 @@ def _follow_result(state: Transcript, run: RunState, entry: e.ToolFinished) -> N
 
 
 def _edited(state: Transcript, entry: e.Edited) -> None:
+    if entry.holders is not None and state.run is not None:
+        first = state.run.first_agent
+        _swap_overrides(state, state.holders.get(first, first), entry.holders.get(first, first))
+        state.holders = dict(entry.holders)
     for name in state.overrides.__struct_fields__:
         if (value := getattr(entry, name)) is not None:
             setattr(state.overrides, name, value)

@@ -427,6 +427,7 @@ class Edited(_Entry, frozen=True, tag="edited"):
     clears_error: bool = False
     message_ids: tuple[str, ...] = ()  # what a front end calls each of the `messages` that it has brought
     rewinds_to: Ref | None = None  # a front end has taken this message back, with all that came after it
+    holders: dict[str, str] | None = None  # as they were before the handoffs that it has so taken back
 
 
 class Compacted(_Entry, frozen=True, tag="compacted"):

@@ -29,15 +29,15 @@ from perdure.types.text import clean
 _WITHHELD = "The tool ran, but its result was denied as the answer, and is withheld."
 
 
-async def check_inputs(scope: RunScope, guards: Hook | None) -> bool:
+async def check_inputs(scope: RunScope, own: Hook | None) -> bool:
     """Says whether there were any to check."""
     state = scope.state
-    if guards is None or not state.unchecked:
+    if not (state.unchecked and (guards := _input_guards(scope, own))):
         return False
     messages = {slot.ref: slot.message for slot in state.window.slots}
     for ref in list(state.unchecked):
         given = message = messages.get(ref)  # an edit may have removed it
-        for guard in each(guards):
+        for guard in guards:
             if message is None or message.origin == "tool":  # a replay sends a background outcome as input
                 break
             verdict = await _ask(scope, "on_input", guard, InputText.of(message))
@@ -48,6 +48,13 @@ async def check_inputs(scope: RunScope, guards: Hook | None) -> bool:
         if ref in state.unchecked:
             scope.log.stage(InputChecked(ref, None if message == given else message))
     return True
+
+
+def _input_guards(scope: RunScope, own: Hook | None) -> list[Hook]:
+    """Those of the agent that the input was sent to act too, or a user could get past them by asking for a handoff."""
+    program = scope.caller.program
+    first = each((program.first_of(scope.run) if scope.run_id else program).hooks.on_input)
+    return [*first, *(guard for guard in each(own) if guard not in first)]
 
 
 def _input_after(verdict: object, message: Message, guard: Hook) -> Message:

@@ -6,6 +6,7 @@ from perdure.engine.core.log import entries_of
 from perdure.engine.sessions import requests
 from perdure.journal import entries as e
 from perdure.journal.apply import fold
+from perdure.journal.transcript import Transcript
 from perdure.server.fronts.thread import Item, Thread
 from perdure.server.work import AnySession
 from perdure.types.errors import SessionError
@@ -22,18 +23,23 @@ async def rewind(session: AnySession, thread: Thread, item: Item) -> None:
     if state.active_run:
         raise SessionError("This thread's run has not stopped yet. Try again in a moment.")
     head, refs = state.head, [slot.ref for slot in state.window.slots]
-    if item.ref in refs:
+    holders = None
+    if item.ref in refs and head == thread.state.head and thread.last_handoff < item.ref[0]:
         kept: list[Message | e.Ref] = [*refs[: refs.index(item.ref)]]
-    else:  # compaction or a guard has taken it out
+    else:  # compaction or a guard has taken it out, or a handoff may have followed it
         entries = [entry async for _, entry in entries_of(owner.log.store, session.id, 1, head)]
-        kept = list(_window_before(item.ref, entries, state.unchecked))
-    await requests.edit(owner, e.Edited(tuple(kept), replaces_through=head, rewinds_to=item.ref))
+        then = fold(entries[: item.ref[0]])
+        kept = list(_window_before(item.ref, then, entries, state.unchecked))
+        holders = None if then.holders == state.holders else then.holders
+    await requests.edit(owner, e.Edited(tuple(kept), replaces_through=head, rewinds_to=item.ref, holders=holders))
 
 
-def _window_before(ref: e.Ref, entries: list[e.Entry], unchecked: list[e.Ref]) -> Iterator[Message | e.Ref]:
+def _window_before(
+    ref: e.Ref, then: Transcript, entries: list[e.Entry], unchecked: list[e.Ref]
+) -> Iterator[Message | e.Ref]:
     """As it was then, but with what the guards have since made of its inputs."""
     verdicts = {entry.input: entry for entry in entries if isinstance(entry, e.InputChecked | e.InputDenied)}
-    for slot in fold(entries[: ref[0]]).window.slots:
+    for slot in then.window.slots:
         if slot.ref >= ref or isinstance(verdict := verdicts.get(slot.ref), e.InputDenied):
             continue
         yield slot.ref if slot.ref in unchecked else (verdict and verdict.message) or slot.message

@@ -78,6 +78,7 @@ class Thread:
         self.report = Report()  # of the latest run
         self.ending: e.RunEnded | None = None
         self.was_cut_off = False  # the latest run's process stopped while it was at work
+        self.last_handoff = 0  # its seq
         self._handed_out: dict[str, Call] = {}  # by the id of the wait for the client
         self.request_ids: set[str] = set()  # of the requests that have started a run
         self._uses: Counter[str] = Counter()  # of each message id
@@ -156,6 +157,8 @@ class Thread:
                 return self._reply(entry.message)
             case e.RunEnded():
                 return self._end(entry)
+            case e.HandedOff() if entry.call_id:
+                self.last_handoff = self.state.head
             case e.Edited(rewinds_to=tuple(first), replaces_through=int(last)):
                 self.items = [item for item in self.items if not first <= item.ref < (last + 1, 0)]
             case e.Edited(replaces_through=None):
