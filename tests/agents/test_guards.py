@@ -193,3 +193,19 @@ async def test_a_handoff_does_not_get_a_user_past_the_first_agents_input_guard(r
     assert "SECRET" not in read_by(billing.model) and billing.model.requests[-1].messages[-1].text == "card ****"
     assert asked == ["go", "card ****"]
     assert [one.status for one in await replay(triage, session)] == ["finished", "failed", "finished"]
+
+
+async def test_replay_does_not_mind_which_run_came_to_check_the_steering(runtime):
+    wait = tool(lambda: "", name="wait", approval=True)
+    session = await runtime.session(guarded(call("wait"), "Fine.", "Fine.", tools=[wait]))
+    await session.run("go")
+    await session.steer("card 4242")
+    await session.interrupt()
+    await session.run("more")
+    queued = [await session.send(text) for text in ("again", "SECRET")]
+    await session.steer("my card 4242")
+    await asyncio.gather(*(run.output() for run in queued), return_exceptions=True)
+    assert len(await replay(guarded(tools=[wait]), session)) == 4
+    unmasked = Hooks(on_input=lambda ctx, text: screen(ctx, text) if "SECRET" in text else None)
+    with pytest.raises(ReplayError, match="the input 'card 4242'"):
+        await replay(Agent(ScriptedModel(), tools=[wait], hooks=unmasked), session)

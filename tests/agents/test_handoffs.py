@@ -240,6 +240,17 @@ async def test_replay_follows_a_handoff_and_sees_a_change_behind_it(runtime):
         await replay(fresh.triage.replace(tools=[]), session, deps="ann")
 
 
+async def test_replay_makes_no_handoff_that_an_interrupt_had_overtaken(runtime):
+    async def stop(ctx) -> None:
+        await asyncio.gather(session.interrupt(), asyncio.Event().wait())
+
+    triage = Desk([[TO_BILLING, call("stop")], "Still triage."]).triage
+    session = await runtime.session(agent := triage.replace(tools=[*triage.tools, stop]))
+    assert (await session.run("go")).status == "interrupted"
+    await session.run("more")
+    assert (await replay(agent, session))[-1].value == "Still triage."
+
+
 async def test_a_snapshot_keeps_what_handoffs_and_guards_have_left(runtime):
     hooks = Hooks(on_input=lambda ctx, text: Deny("no") if text == "bad" else text.upper())
     desk = Desk([TO_BILLING], ["Done."], history=lambda ctx, messages: [messages[0], Message.user("Summary.")])

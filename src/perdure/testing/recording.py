@@ -45,7 +45,6 @@ class RecordedRun:
     turns: list[Turn] = field(default_factory=list)
     values: list[e.ValuesChanged] = field(default_factory=list)  # stored with no result
     ending: e.RunEnded | None = None
-    verdicts: list[str] = field(default_factory=list)  # of guards that denied or replaced an input
 
     @property
     def was_cut_short(self) -> bool:
@@ -80,10 +79,6 @@ def read_runs(entries: Sequence[e.Entry], instructions: str = "") -> list[Record
                 inputs.append(e.Steered(entry.message))
             case e.HandedOff() if entry.call_id:
                 runs[-1].turns[-1].handed_to, runs[-1].turns[-1].instructions = entry.target, instructions
-            case e.InputDenied() if runs:
-                runs[-1].verdicts.append("denied")
-            case e.InputChecked(message=Message() as message) if runs:
-                runs[-1].verdicts.append(f"replaced by {message.text!r}")
             case e.AnswerDenied(call_id=""):  # the answer was not stored, so there is no reply to give again
                 inputs = runs[-1].turns.pop().inputs + inputs
             case e.Steered():
@@ -133,7 +128,6 @@ class Fact:
 
 def facts_of(run: RecordedRun) -> Iterator[Fact]:
     """What the agent decided, as against what the model, the tools and people did. In order."""
-    yield Fact("inputs", "the inputs", ", ".join(run.verdicts) or "passed")
     if run.turns:
         yield Fact("instructions", "the instructions", run.instructions)
     for t, turn in enumerate(run.turns, 1):
@@ -147,7 +141,8 @@ def facts_of(run: RecordedRun) -> Iterator[Fact]:
             yield Fact("answer", f"turn {t}, the answer", verdict, turn.rejection or "")
         if turn.handed_to:
             yield Fact("handoff", f"turn {t}, the handoff", f"went to {turn.handed_to}")
-            yield Fact("instructions", f"the instructions after turn {t}", turn.instructions)
+            if t < len(run.turns):  # else it may have stopped before the target's were known
+                yield Fact("instructions", f"the instructions after turn {t}", turn.instructions)
     yield ending_of(run)
 
 

@@ -21,6 +21,7 @@ from perdure.runtime import Runtime
 from perdure.session import Session
 from perdure.testing.recording import Fact, RecordedRun, ending_of, facts_of, read_runs
 from perdure.testing.stand_ins import RecordedModel, StandIn, offline, post_inputs, set_values
+from perdure.testing.verdicts import Verdicts
 from perdure.types.errors import ConfigError
 from perdure.types.output import AgentOutput, RunError
 
@@ -56,7 +57,7 @@ async def replay(
         raise ConfigError("replay is for the sessions of agents. Test a workflow with SimulatedRuntime.")
     if not (runs := read_runs(stored.entries)):
         raise ConfigError("The recording holds no run, so there is nothing to replay")
-    model, outputs = RecordedModel(), []
+    model, verdicts, outputs = RecordedModel(), Verdicts(enumerate(stored.entries, 1)), []
     agents = offline(agent, runs, model)
     unchecked = {
         tool.name for one in agents.values() for tool in one.tools if isinstance(tool, StandIn) and not tool.real
@@ -65,10 +66,13 @@ async def replay(
         agent = agents[agent.name]
         session = await runtime.session(agent, stored.info.id[:_LONGEST_ID], deps=deps, context=context)
         for number, recorded in enumerate(runs, 1):
-            instructions = session.internal.owner.log.state.instructions
+            log = session.internal.owner.log
+            instructions, head = log.state.instructions, log.stored
             outputs.append(await _play(session, model, recorded))
-            now = await _last_run(session, instructions)
-            if difference := _first_difference(recorded, now, ignored, unchecked):
+            played = [one async for one in entries_of(log.store, session.id, head + 1, log.stored)]
+            [now] = read_runs([entry for _, entry in played], instructions)
+            changed = verdicts.first_difference(played)
+            if difference := _described(*changed) if changed else _first_difference(recorded, now, ignored, unchecked):
                 raise ReplayError(
                     f"Run {number} ({head_and_tail(recorded.prompt.text, 200)!r}) differs at {difference}"
                 )
@@ -83,14 +87,6 @@ async def _stored(recording: object) -> NewSession:
     if not isinstance(recording, str | bytes):
         raise ConfigError(f"A recording is a session, its export or a path, not a {type(recording).__name__}")
     return parse_export(recording, None)[0]
-
-
-async def _last_run(session: Session[Any, Any], instructions: str) -> RecordedRun:
-    log = session.internal.owner.log
-    assert log.state.run is not None
-    entries = [entry async for _, entry in entries_of(log.store, session.id, log.state.run.start, log.stored)]
-    [run] = read_runs(entries, instructions)
-    return run
 
 
 async def _play(session: Session[Output, Any], model: RecordedModel, recorded: RecordedRun) -> AgentOutput[Output]:
@@ -128,7 +124,7 @@ def _first_difference(recorded: RecordedRun, now: RecordedRun, ignored: set[str]
         if expected.what != actual.what and expected.kind not in ignored:
             return _described(expected, actual)
     recorded_error, error = (run.ending and run.ending.error for run in (recorded, now))
-    if recorded.was_cut_short and error not in (None, recorded_error):
+    if recorded.was_cut_short and (recorded.turns or recorded_error) and error not in (None, recorded_error):
         return _described(ending_of(recorded), ending_of(now))
     return None
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from perdure.agent import Agent
 from perdure.context import AgentContext
-from perdure.engine.agents.handoffs import Handoff, handoffs_of
+from perdure.engine.agents.handoffs import Handoff, HistoryFilter, handoffs_of
 from perdure.engine.core.log import Log
 from perdure.engine.core.scope import RunScope, Stop, current
 from perdure.hook_lists import Hook, each
@@ -28,7 +28,7 @@ from perdure.testing.recording import Call, Input, RecordedRun, Turn
 from perdure.tools.base import Arguments, Tool
 from perdure.tools.threads import call_user
 from perdure.types.errors import ModelError
-from perdure.types.messages import ToolCallPart
+from perdure.types.messages import Message, ToolCallPart
 from perdure.types.text import new_id
 
 
@@ -56,6 +56,14 @@ class RecordedModel(Model):
         message = turn.reply.message  # the engine mints new ids, and leaves the recorded ones in `provider_id`
         parts = [replace(part, provider_id=part.id) if type(part) is ToolCallPart else part for part in message.parts]
         yield ModelReply(replace(message, parts=tuple(parts)), turn.reply.stop_reason, turn.reply.usage)
+
+    async def hand_off(
+        self, history: HistoryFilter | None, ctx: AgentContext[Any], messages: Sequence[Message]
+    ) -> Sequence[Message] | None:
+        """The recorded run may have been stopped before its handoff took effect."""
+        if self._run and self._run.was_cut_short and not (self._turns or self._run.turns[-1].handed_to):
+            await self._stop_as_recorded()
+        return None if history is None else cast(Sequence[Message] | None, await call_user(history, ctx, messages))
 
     async def _stop_as_recorded(self) -> None:
         if self._run is None or not self._run.was_cut_short:
@@ -106,7 +114,9 @@ def offline(first: Agent[Any, Any], runs: Sequence[RecordedRun], model: Recorded
         tools: list[Tool] = [*_stand_ins_for(agent, runs, model)]
         for one in handoffs_of(program):
             target = partial(copies.__getitem__, one.target.name)
-            tools.append(Handoff(target, one.name, one.description, one.offered_when, one.history))
+            tools.append(
+                Handoff(target, one.name, one.description, one.offered_when, partial(model.hand_off, one.history))
+            )
         # Recorded results and answers have been through their hooks, so all that is left to find is a new denial.
         guards = [Hooks(on_output=_only_denying(guard)) for guard in each(agent.hooks.on_output)]
         hooks = [changed(agent.hooks, after_tool=None, on_output=None), *guards]
