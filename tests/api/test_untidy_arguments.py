@@ -36,6 +36,7 @@ def order(
     anything: Any = 0,
     deal: Gift | Sale | None = None,
     speed: Literal["slow", "fast"] = "slow",
+    shops: Literal["all"] | list[int] = "all",
 ) -> str:
     return "Ordered."
 
@@ -58,6 +59,8 @@ async def use_of(tool, name, **arguments):
         ({"note": None, "speed": None, "reference": None}, {"note": "", "speed": "slow", "reference": None}),
         ({"extras": '{"a": {"sku": "t"}}'}, {"extras": {"a": TEA}}),
         ({"extras": {"a": '{"sku": "t"}'}}, {"extras": {"a": TEA}}),
+        ({"shops": "[1]"}, {"shops": [1]}),
+        ({"lines": '[\n{"sku": "a\n\\"b\\"\\n"}]'}, {"lines": [TEA | {"sku": 'a\n"b"\n'}]}),
         ({"extras": "null"}, {"extras": None}),
         ({"pair": ["[1]", "[1]"]}, {"pair": ["[1]", [1]]}),
         ({"deal": '{"kind": "gift", "to": "[\\"Ann\\"]"}'}, {"deal": {"kind": "gift", "to": ["Ann"]}}),

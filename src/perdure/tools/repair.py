@@ -3,6 +3,7 @@
 A list or an object may come as a string of JSON, and null may stand for something that is simply left out.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ from perdure.types.text import clean_json
 Schema = dict[str, Any]
 
 _KINDS: dict[type, str] = {dict: "object", list: "array", str: "string", type(None): "null"}
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.S)
+_ESCAPES = str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t"})
 _MAX_DEPTH = 64
 _MAX_ENCODINGS = 3  # one inside another
 
@@ -89,9 +92,11 @@ def _taking(value: object, options: list[Schema]) -> list[Schema]:
 def _takes(value: object, schema: Schema) -> bool:
     if value is None and schema.get("nullable"):
         return True
+    values = schema.get("enum", [schema["const"]] if "const" in schema else None)
+    if isinstance(value, str) and values is not None:
+        return value in values
     if kinds := schema.get("type"):
         return _KINDS.get(type(value)) in (kinds if isinstance(kinds, list) else [kinds])
-    values = schema.get("enum", [schema["const"]] if "const" in schema else None)
     return values is None or type(value) in map(type, values)
 
 
@@ -106,9 +111,14 @@ def _decoded(text: str, options: list[Schema]) -> Any:
     value: Any = text
     for _ in range(_MAX_ENCODINGS):
         try:
-            value = msgspec.json.decode(value)
+            value = msgspec.json.decode(_STRING.sub(_with_controls_escaped, value))
         except (ValueError, RecursionError):
             break
         if not isinstance(value, str):
             return clean_json(value) if type(value) in _KINDS and _taking(value, options) else text
     return text
+
+
+def _with_controls_escaped(string: re.Match[str]) -> str:
+    """A model that encodes twice often escapes a line break only once."""
+    return string[0].translate(_ESCAPES)

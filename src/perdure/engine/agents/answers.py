@@ -35,7 +35,7 @@ class OutputType(Tool):
         # Providers take only an object with named properties at the top.
         self._wrapped = "properties" not in schema
         self._properties = set(schema.get("properties", ()))
-        self._words = schema.get("enum", ())  # which need no quotes
+        self._words = schema.get("enum", (True, False) if schema.get("type") == "boolean" else ())
         if self._wrapped:
             shared = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
             schema = {"type": "object", "properties": {WRAPPER: schema}, "required": [WRAPPER], **shared}
@@ -55,8 +55,8 @@ class OutputType(Tool):
             return self._read(text)
         if _is_json(bare := enclosed(text)):
             return self._read(bare)
-        if bare in self._words:
-            return msgspec.json.encode(bare).decode()
+        if len(meant := self._words_meant(bare)) == 1:
+            return msgspec.json.encode(meant[0]).decode()
 
         answers: list[str] = []
         problem: ToolError | None = ToolError("it is not JSON")
@@ -71,6 +71,11 @@ class OutputType(Tool):
         if any(msgspec.json.decode(other) != msgspec.json.decode(answers[0]) for other in answers[1:]):
             raise ToolError("it holds more than one answer")
         return answers[0]
+
+    def _words_meant(self, text: str) -> list[Any]:
+        """One of a few choices may come without quotes, in another case, or as a sentence of one word."""
+        word = text.removesuffix(".").strip("'\"`*").casefold()
+        return [text] if text in self._words else [one for one in self._words if str(one).casefold() == word]
 
     def _could_be_meant(self, piece: str) -> bool:
         if not _is_json(piece):

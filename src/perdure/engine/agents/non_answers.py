@@ -1,12 +1,11 @@
 """Replies that would end a run, and yet are no answer."""
 
+import json
 import re
 from collections.abc import Collection
 
-import msgspec
-
 from perdure.engine.agents.stretch import AgentStretch
-from perdure.engine.agents.unwrapping import enclosed
+from perdure.engine.agents.unwrapping import enclosed, pieces_of_json
 from perdure.journal.entries import AnswerRejected
 from perdure.journal.transcript import ANSWER_TOOL
 from perdure.types.errors import LimitError, ModelError
@@ -21,9 +20,10 @@ _REMINDERS = {
 _CALL_TEXT = re.compile(
     r"""(<(\w+:)?tool_calls?>|<\|tool_call\|>|<\|python_tag\|>|<function_calls?>|<TOOLCALL>)\s*([\[{<]|[\w.-]+\s*[<(])
     |\[TOOL_CALLS\]\s*(\[|[\w.-]+(\[ARGS\])?\{)|<function=[\w.-]+>|<[|｜]tool[_▁]calls?[_▁](section_)?(begin|start)[|｜]>
-    |<\|channel\|>commentary\ to=""",
+    |<\|channel\|>commentary\ to=|functools\[\{""",
     re.X,
 )
+_PYTHON_CALL = re.compile(r"(?:```tool_code\s+(?:print\()?(?:default_api\.)?|\[)([\w.-]+)\(")
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 
 
@@ -54,17 +54,26 @@ def _remind(stretch: AgentStretch, text: str) -> None:
 def _is_call(answer: str, tools: Collection[str], *, may_be_json: bool) -> bool:
     """Whether the whole reply is a call. One that an answer quotes is not."""
     text = answer.strip()
+    if text.startswith("```tool_code") or (text.startswith("[") and text.endswith(")]")):  # written as Python
+        return (found := _PYTHON_CALL.match(text)) is not None and found[1] in tools
     if text.startswith("```") and text.endswith("```"):
         text = enclosed(text)
-    if not (tools and text.startswith(("<", "[", "{")) and text.endswith((">", "}", "]", ")"))):
+    if not (tools and text.endswith((">", "}", "]", ")"))):
         return False
     if _CALL_TEXT.match(text):
         return not (may_be_json and ANSWER_TOOL in text and not any(f'"{name}"' in text for name in tools))
-    try:
-        value = None if may_be_json else msgspec.json.decode(text)
-    except (ValueError, RecursionError):
+    if may_be_json or not text.startswith(("[", "{")):
         return False
-    call = value[0] if isinstance(value, list) and value else value
+    pieces = pieces_of_json(text)
+    is_all_json = re.sub(r"[\s;]", "", text) == re.sub(r"[\s;]", "", "".join(pieces))
+    return is_all_json and _name_called(json.loads(pieces[0])) in tools
+
+
+def _name_called(value: object) -> str | None:
+    """Of a call as open models write it, or as it stands in OpenAI's format."""
+    value = value.get("tool_calls", value) if isinstance(value, dict) and len(value) == 1 else value
+    value = value[0] if isinstance(value, list) and value else value
+    call = value.get("function", value) if isinstance(value, dict) else value
     if not (isinstance(call, dict) and call.keys() <= _CALL_KEYS and call.keys() & {"arguments", "parameters"}):
-        return False
-    return isinstance(name := call.get("name"), str) and name in tools
+        return None
+    return name if isinstance(name := call.get("name"), str) else None

@@ -15,8 +15,10 @@ _ENCLOSED = re.compile(
     r"(?:`{3,}|~{3,})(?:[a-z]\w*\s)?(.*?)(?:`{3,}|~{3,}|\Z)|<(answer|final_answer|json|output|result)>(.*?)</\2>",
     re.S | re.I,
 )
-# An object anywhere, but a list only where prose has no brackets of its own.
-_JSON_START = re.compile(r"""\{\s*["']|(?:^|[:`>])[ \t]*(?=\[\s*(?:[\[\]{"\d-]|true|false|null))""", re.M)
+# An object or a list of objects anywhere, but another list only where prose has no brackets of its own.
+_JSON_START = re.compile(
+    r"""\{\s*["']|(?=\[\s*\{\s*")|(?:^|[:`>])[ \t]*(?=\[\s*(?:[\[\]{"\d-]|true|false|null))""", re.M
+)
 _PLAIN_WRAPPERS = (WRAPPER, ANSWER_TOOL, "answer", "result", "response", "output")
 _NOT_AN_ANSWER = re.compile(r"error|refus|example|schema", re.I)
 _MAX_PIECES = 16  # a text with more has no one answer
