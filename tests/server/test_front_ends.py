@@ -6,6 +6,8 @@ import threading
 import pytest
 
 from perdure import Agent, Compaction, Deny, Hooks, Limits, background, handoff, tool
+from perdure.server import kept_threads
+from perdure.server.thread import Thread
 from perdure.toolsets import ToolSearch
 from tests.server import test_agui, test_ai_sdk
 from tests.server.clients import LOCATE, claim, js, read  # noqa: F401
@@ -28,6 +30,10 @@ class AgUi(test_agui.Page):
         self.run()
 
     @property
+    def tasks(self):
+        return self.do("return agent.events.find((one) => one.name == 'background')?.value.tasks")
+
+    @property
     def texts(self):
         return [one["content"] for one in self.messages if one["role"] != "tool" and one.get("content")]
 
@@ -39,6 +45,10 @@ class AiSdk(test_ai_sdk.Page):
 
     def reconnect(self):
         self.do("chat.resumeStream()")
+
+    @property
+    def tasks(self):
+        return self.get("chat.data.splice(0).find((one) => one.type == 'data-background')?.data.tasks")
 
     @property
     def texts(self):
@@ -133,6 +143,44 @@ def test_a_reconnect_brings_the_reply_to_a_background_call(serve, start, page):
     eventually(lambda: len(model.requests) == 3 and client.ok("GET", "/v1/sessions", status="finished")["sessions"])
     ours.reconnect()
     assert ours.texts == ["Look", "Started.", "It was found."]
+
+
+def test_a_background_calls_question_and_approval_are_told_and_hold_nothing_up(serve, start, page):
+    model = serve(call("claim", order="A"), "Started.", "From nine.", "Still waiting.", "Settled.")
+    ours = page(client := start(Agent(model.model(), tools=[background(claim)])))
+    ours.say("Claim")
+    [task] = ours.tasks
+    session = "/v1/sessions/" + task["session_id"].partition("/")[0]
+    eventually(lambda: client.ok("GET", session).get("waits"))
+    ours.say("Open?")
+    [question] = ours.tasks[0]["waits"]
+    client.ok("POST", f"{session}/waits/{question['id']}/answer", {"value": 5})
+    eventually(lambda: client.ok("GET", session)["pending"])
+    ours.say("Well?")
+    [pending] = ours.tasks[0]["pending"]
+    client.ok("POST", f"{session}/calls/{pending['id']}/approve", {})
+    eventually(lambda: client.get(f"{session}/runs/{task['id']}").json().get("status") == "finished")
+    ours.reconnect()
+    assert ours.texts[-2:] == ["Still waiting.", "Settled."] and ours.tasks is None
+
+
+def test_a_kept_thread_reads_only_what_is_new_and_ends_with_its_session(serve, start, page, monkeypatch):
+    monkeypatch.setattr(kept_threads, "_WORTH_KEEPING", 1)
+    made = []
+    monkeypatch.setattr(kept_threads, "Thread", lambda id: made.append(id) or Thread(id))
+    model = serve(lambda body: f"Noted {len(body['messages'])}.")
+    ours = page(client := start(Agent(model.model())))
+    ours.say("One")
+    client.say(session := f"/v1/sessions/{made[0]}", "Elsewhere")
+    ours.say("Two")
+    assert read(model)[::2] == ["One", "Elsewhere", "Two"] and ours.texts[-1] == "Noted 5." and len(made) == 1
+
+    client.ok("DELETE", session)
+    elsewhere = start(Agent(model.model()))
+    for text in "abcd":
+        page(elsewhere).say(text)
+    (afresh := page(client)).reconnect()
+    assert afresh.texts[-1] == "Noted 7." and "One" not in afresh.texts
 
 
 def test_a_clients_tools_follow_a_handoff_and_replace_no_hidden_tool(serve, start):

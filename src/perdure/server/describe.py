@@ -41,7 +41,7 @@ async def session_of(service: Service, session: AnySession) -> schemas.Session:
     await session.refresh()
     summary.status = _status(session)
     shown = schemas.Session(**dict(summary), pending=_pending(session), queued=queued, waits=waits_of(session))
-    shown.background = _background(session, shown)
+    shown.background = background_of(session)
     return shown
 
 
@@ -117,12 +117,13 @@ def _queued(item: RunStarted | Steered) -> schemas.Queued:
     return schemas.Queued(run=item.run_id, text=item.message.text, not_before=start)
 
 
-def _background(session: AnySession, shown: schemas.Session) -> list[schemas.BackgroundTask]:
+def background_of(session: AnySession) -> list[schemas.BackgroundTask]:
     """Each with those of the session's pending calls and waits that are its own."""
     log, found = session.internal.owner.log, []
+    every_call, every_wait = _pending(session), waits_of(session)
     for call in unfinished(log.state, log.latest_inbox).values():
         own = {one.id for one in call.pending} | {one.wait_id for one in call.waits}
-        pending, waits = [one for one in shown.pending if one.id in own], [one for one in shown.waits if one.id in own]
+        pending, waits = [one for one in every_call if one.id in own], [one for one in every_wait if one.id in own]
         task = listed(session.id, call, log.clock.now_ms())
         found.append(schemas.BackgroundTask(**asdict(task), pending=pending, waits=waits))
     return found

@@ -12,6 +12,7 @@ from perdure.runtime import Runtime
 from perdure.scheduling.schedule import Schedule
 from perdure.server.digests import Digests
 from perdure.server.errors import Refusal, refusal_for, stopping
+from perdure.server.kept_threads import Threads
 from perdure.server.limits import ServerLimits, Streams
 from perdure.server.work import Work
 from perdure.types.errors import ConfigError, NotFoundError, SessionError, StoreError
@@ -36,6 +37,7 @@ class Service:
         self.store = runtime.internal.store
         self.work = Work(agents, runtime, limits, schedules)
         self.digests = Digests(self.store)
+        self.threads = Threads(self.store)
         self.writers: set[asyncio.Task[None]] = set()  # of the open streams
         self.missed: OrderedDict[tuple[str, str], bool] = (
             OrderedDict()

@@ -13,7 +13,7 @@ from perdure.engine.core.inbox import EXPIRED
 from perdure.journal import entries as e
 from perdure.journal.codec import to_json
 from perdure.server import sse
-from perdure.server.access import Access, Checked
+from perdure.server.access import Checked
 from perdure.server.errors import Refusal
 from perdure.server.fronts.agui_events import Decision, Translator
 from perdure.server.fronts.following import Follower
@@ -28,8 +28,8 @@ from perdure.server.fronts.request import (
     UserMessage,
     client_tools,
 )
-from perdure.server.fronts.thread import Thread
 from perdure.server.schemas import MAX_PARTS, InPath
+from perdure.server.thread import Thread
 from perdure.types.errors import ConfigError, NotFoundError, SessionError
 from perdure.types.messages import Message, Part, TextPart, ToolCallPart
 from perdure.types.text import clean, require_name
@@ -64,7 +64,8 @@ async def run_ag_ui(access: Checked, agent: InPath, body: RunAgentInput) -> Resp
     service.require_room_to_wait()
     request = _request(body)
     if body.resume:
-        await _read_resume(access, session_id, body.resume, request)
+        async with service.threads.briefly(await access.info(session_id, "approves")) as thread:
+            _read_resume(thread, body.resume, request)
     if not request.messages and await service.store.info(session_id) is None:
         return sse.EventStream(service, _frames_of_no_thread(body), _error_frame)
     follower = await take(access, served, session_id, request)
@@ -93,9 +94,8 @@ def _request(body: RunAgentInput) -> FrontRequest:
     return request
 
 
-async def _read_resume(access: Access, session_id: str, resume: list[ui.ResumeEntry], request: FrontRequest) -> None:
+def _read_resume(thread: Thread, resume: list[ui.ResumeEntry], request: FrontRequest) -> None:
     """An interrupt may have been settled elsewhere. Then a cancellation or the same answer is no error."""
-    thread = await Thread.read(access.service.store, await access.info(session_id, "approves"))
     for entry in resume:
         id, is_resolved = entry.interrupt_id, entry.status == "resolved"
         if (ask := thread.asked.get(id)) is None:
@@ -136,6 +136,8 @@ async def _frames(body: RunAgentInput, follower: Follower) -> AsyncGenerator[byt
         async for update in updates:
             for event in translator.translate(update):
                 yield _frame(event)
+    if tasks := follower.background:
+        yield _frame(ui.CustomEvent(name="background", value={"tasks": tasks}))
     for event in translator.closing():
         yield _frame(event)
 

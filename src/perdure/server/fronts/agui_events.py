@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from perdure.journal import entries as e
 from perdure.server.fronts.following import Update
 from perdure.server.fronts.request import Json
-from perdure.server.fronts.thread import STATE_KEY, Ask, Call, Item, Thread, call_of
+from perdure.server.thread import STATE_KEY, Ask, Call, Item, Thread, call_of
 from perdure.types.deltas import ModelRetry, ReasoningDelta, TextDelta
 from perdure.types.jsonable import compact_json
 from perdure.types.messages import MediaPart, TextPart
@@ -44,8 +44,8 @@ class Translator:
         if state not in (None, self._request.state) and not (has_changed and self._request.state):
             yield ui.StateSnapshotEvent(snapshot=state)
         if has_changed:
-            messages = self._messages(items)
-            if len(held) > 1 and _outline(messages) != _outline(held):  # one alone is a client that keeps no history
+            keeps_history = len(held) > 1
+            if keeps_history and _outline(messages := self._messages(items)) != _outline(held):
                 yield from self._snapshots(messages)
             return
         turn = len(items) - len(list(takewhile(lambda item: not item.is_users, reversed(items))))

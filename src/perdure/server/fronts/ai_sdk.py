@@ -225,6 +225,8 @@ async def _frames(follower: Follower, translator: Translator) -> AsyncGenerator[
         async for update in updates:
             for chunk in translator.translate(update):
                 yield sse.frame(chunk)
+    if tasks := follower.background:
+        yield sse.frame({"type": "data-background", "data": {"tasks": tasks}, "transient": True})
     for chunk in translator.closing():
         yield sse.frame(chunk)
     yield sse.DONE

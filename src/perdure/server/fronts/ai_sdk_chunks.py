@@ -14,7 +14,7 @@ import msgspec
 from perdure.journal import entries as e
 from perdure.server.fronts.following import Update
 from perdure.server.fronts.request import Json
-from perdure.server.fronts.thread import Ask, Call, Item, Thread
+from perdure.server.thread import Ask, Call, Item, Thread
 from perdure.types.deltas import ModelRetry, ReasoningDelta, TextDelta
 from perdure.types.messages import MediaPart, TextPart
 

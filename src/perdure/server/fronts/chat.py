@@ -21,9 +21,9 @@ from perdure.server.fronts.chat_request import ChatRequest, check_response_forma
 from perdure.server.fronts.following import Follower
 from perdure.server.fronts.intake import follower_of, take
 from perdure.server.fronts.request import SESSION_HEADER, FrontRequest, Json, Result, UserMessage
-from perdure.server.fronts.thread import Thread
 from perdure.server.schemas import IdempotencyKey, InPath
 from perdure.server.service import Service
+from perdure.server.thread import Thread
 from perdure.types.deltas import ModelRetry, TextDelta
 from perdure.types.errors import AgentError, ConfigError
 from perdure.types.jsonable import compact_json
@@ -88,8 +88,8 @@ async def _carry_on(access: Access, agent: Runnable[Any, Any], body: ChatRequest
     if info.agent not in agent.internal.names:
         return None
     _, history = from_openai(body.messages[-len(last) - 1 :])
-    thread = await Thread.read(access.service.store, info)
-    theirs = {_call_id(thread, call.part.id): call for call in thread.calls.values() if call.is_clients}
+    async with access.service.threads.briefly(info) as thread:
+        theirs = {_call_id(thread, call.part.id): call for call in thread.calls.values() if call.is_clients}
     request = FrontRequest([], client_of(body))
     for result in (result for message in history for result in message.tool_results):
         if (call := theirs.get(result.tool_call_id)) is None:

@@ -9,9 +9,11 @@ from perdure.engine.sessions import reading
 from perdure.journal import entries as e
 from perdure.journal.due import next_due
 from perdure.run import Run
+from perdure.server.describe import background_of
 from perdure.server.errors import stopping
-from perdure.server.fronts.thread import Item, Thread
+from perdure.server.fronts.request import Json
 from perdure.server.service import Service
+from perdure.server.thread import Item, Thread
 from perdure.server.work import AnySession
 from perdure.types.deltas import ModelRetry, ReasoningDelta, TextDelta
 from perdure.types.event import AgentEvent
@@ -43,6 +45,11 @@ class Follower:
     def has_had_the_end(self) -> bool:
         """Whether this process has streamed all of the latest run."""
         return self._service.missed.get(self._stream_key()) is False and not self.thread.state.active_run
+
+    @property
+    def background(self) -> list[Json]:
+        """The calls that go on after this stream, as the REST routes show them."""
+        return [task.model_dump(mode="json") for task in background_of(self.session)]
 
     def _stream_key(self, run_id: str | None = None) -> tuple[str, str]:
         return self.session.id, run_id or (self.thread.state.run.id if self.thread.state.run else "")

@@ -13,7 +13,7 @@ from perdure.server.callers import has_right
 from perdure.server.fronts.following import Follower
 from perdure.server.fronts.request import FrontRequest, UserMessage
 from perdure.server.fronts.rewind import rewind
-from perdure.server.fronts.thread import CONTEXT_KEY, STATE_KEY, Item, Thread
+from perdure.server.thread import CONTEXT_KEY, STATE_KEY, Item, Thread
 from perdure.server.work import AnySession
 from perdure.tools.stored import to_stored
 from perdure.types.errors import ConfigError, SessionError
@@ -28,7 +28,7 @@ _LONGEST_ID = 240  # which leaves a key room for a count
 async def follower_of(access: Access, session_id: str) -> Follower:
     info = await access.info(session_id)
     service = access.service
-    return Follower(service, await service.work.open(info), await Thread.read(service.store, info))
+    return Follower(service, await service.work.open(info), await service.threads.for_request(info))
 
 
 async def take(access: Access, agent: Runnable[Any, Any], session_id: str, request: FrontRequest) -> Follower:

@@ -7,7 +7,7 @@ from perdure.engine.sessions import requests
 from perdure.journal import entries as e
 from perdure.journal.apply import fold
 from perdure.journal.transcript import Transcript
-from perdure.server.fronts.thread import Item, Thread
+from perdure.server.thread import Item, Thread
 from perdure.server.work import AnySession
 from perdure.types.errors import SessionError
 from perdure.types.messages import Message

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from itertools import zip_longest
-from typing import Any, Self
+from typing import Any
 
 from msgspec import Struct, field
 
 from perdure.engine.core.log import entries_of
 from perdure.journal import entries as e
 from perdure.journal.apply import apply
+from perdure.journal.codec import to_json
 from perdure.journal.report import Report
 from perdure.journal.transcript import ANSWER_TOOL, Transcript, parse_arguments
 from perdure.ports.store import SessionInfo, Store
@@ -78,27 +79,26 @@ class Thread:
         self.report = Report()  # of the latest run
         self.ending: e.RunEnded | None = None
         self.was_cut_off = False  # the latest run's process stopped while it was at work
+        self.size = self.last_at = 0  # the bytes of its entries, and the time of the last
         self.last_handoff = 0  # its seq
         self._handed_out: dict[str, Call] = {}  # by the id of the wait for the client
         self.request_ids: set[str] = set()  # of the requests that have started a run
         self._uses: Counter[str] = Counter()  # of each message id
         self._turn = self._replies = 0  # the seq of the user's latest message, and the replies since
 
-    @classmethod
-    async def read(cls, store: Store, info: SessionInfo) -> Self:
-        thread = cls(info.id)
-        async for _, entry in entries_of(store, info.id, 1, info.entries):
-            thread.add(entry)
-        tail = await store.tail(info.id, thread.state.head)
+    async def catch_up(self, store: Store, info: SessionInfo) -> None:
+        async for _, entry in entries_of(store, info.id, self.state.head + 1, info.entries):
+            self.add(entry)
+        tail = await store.tail(info.id, self.state.head)
         for entry in tail.entries:
-            thread.add(entry)
+            self.add(entry)
+        self.queued, self.queued_context = {}, None
         for item in tail.inbox.values():
             if isinstance(item, e.RunStarted | e.Steered) and (key := _key(item)):
                 if key.startswith(CONTEXT_KEY):
-                    thread.queued_context = item.message
+                    self.queued_context = item.message
                 else:
-                    thread.queued[thread._id_of(key)] = item
-        return thread
+                    self.queued[self._id_of(key)] = item
 
     @property
     def next_reply_id(self) -> str:
@@ -140,6 +140,7 @@ class Thread:
             self.was_cut_off |= self.state.run.status == "running"
             self.ending = None
         apply(self.state, entry)
+        self.size, self.last_at = self.size + len(to_json(entry)), entry.at
         if type(entry) is e.RunStarted:
             self.report, self.ending, self.was_cut_off = Report(), None, False
             if entry.client and entry.client.request_id:
