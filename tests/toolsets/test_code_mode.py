@@ -152,6 +152,11 @@ async def test_a_race_keeps_its_order_in_a_replay(shop):
     assert asked == [{"order": "[0.0, 0.15, 0.3]", "cents": 1}]
 
 
+async def test_a_script_in_a_code_fence_runs(shop):
+    assert await result_of("```python\n(await lookup('A'))['cents']\n```\n", shop) == "100"
+    assert "Line 2" in await result_of("```\n1 / 0\n```", shop)
+
+
 WIDE = """
     import asyncio
     order = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Mapping
@@ -37,6 +38,7 @@ from perdure.types.text import clean, new_id
 LONGEST_SLEEP, MAX_SLEEP = 10, 60  # seconds at a time, which a workflow waits out without parking, and in all
 MAX_CALLS, MAX_OTHER_REQUESTS = 10_000, 1_000
 _WIDE, _BATCH_SHARE, _BATCH_SECONDS = 256, 1 / 8, 0.5
+_FENCED = re.compile(r"```\w*(\s*?\n.*)```", re.S)  # as some models write a script; its lines keep their numbers
 _CALLS_SHOWN = 60
 _SHOWN_CHARACTERS = 200  # of a call's arguments, and of its result
 
@@ -138,7 +140,7 @@ class _Script:
 
     def __init__(self, flow: Flow[Any], functions: Mapping[str, Tool], code: str, limits: SandboxLimits) -> None:
         self._flow, self._replay, self._functions = flow, flow.internal, functions
-        self._code = textwrap.dedent(code)
+        self._code = textwrap.dedent(fenced[1] if (fenced := _FENCED.fullmatch(code.strip())) else code)
         self._sandbox = Sandbox(self._replay, limits)
         self._unawaited: dict[int, tuple[Tool, dict[str, Any], int]] = {}  # by the sandbox's id; last is the line
         self._started: dict[int, asyncio.Future[Any]] = {}

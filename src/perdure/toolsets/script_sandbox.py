@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import datetime as dt
 import math
 import re
 import sys
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +24,9 @@ MAX_DEPTH = 50
 _ITEM = 8
 _SHOWN_ON_FAILURE = 4_000  # characters of what it had printed, and of its error
 _MAX_ROUND_TRIPS = 100_000  # more than the limits on a script's requests allow
+_SETTLING_SECONDS = 0.1
 _LOOP_TARGETS = re.compile(r"\bfor\b([\w\s,()\[\]*]{1,200}?)\bin\b")
+_earliest_exit = 0.0
 
 
 class SandboxLimits(NamedTuple):
@@ -59,6 +63,7 @@ class Sandbox:
         from pydantic_monty import AsyncMonty
 
         replay = self._replay
+        replay.resources.callback(_put_off_exit)
         pool = await replay.resources.enter_async_context(AsyncMonty(min_processes=0, max_processes=1))
         session = pool.checkout(
             limits={
@@ -92,6 +97,14 @@ class Sandbox:
     def failure(self, problem: str) -> ScriptError:
         printed = self.printed and f"\n\nIt had printed:\n{head_and_tail(self.printed, _SHOWN_ON_FAILURE)}"
         return ScriptError(f"The script failed.\n{head_and_tail(problem, _SHOWN_ON_FAILURE)}{printed}")
+
+
+def _put_off_exit() -> None:
+    """Monty's threads go on for a moment after their last reply, and abort the process if Python is ending by then."""
+    global _earliest_exit
+    if not _earliest_exit:
+        atexit.register(lambda: time.sleep(max(0, _earliest_exit - time.monotonic())))
+    _earliest_exit = time.monotonic() + _SETTLING_SECONDS
 
 
 def _preamble(code: str) -> str:
