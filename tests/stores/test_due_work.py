@@ -141,6 +141,13 @@ async def test_a_claim_passes_over_what_is_leased_reserved_postponed_or_skipped(
     assert await claimed(store, 101) == ["postponed", "free"]
 
 
+async def test_a_claim_can_start_further_down_the_queue(store):
+    await store.create([new(str(at), due=Due(at, "a", "1")) for at in (10, 20, 30, 200)])
+    found = await store.claim(Claim(["a"], 100, 150, 10, from_ms=20))
+    assert ([info.id for info, _ in found.sessions], found.next_ms) == (["20", "30"], 200)
+    assert await claimed(store) == ["10"]
+
+
 async def test_a_run_is_reserved_for_one_caller_at_a_time(store):
     await store.create([new("s")])
     first, second = Reservation("s", "1", "a.b"), Reservation("s", "1", "other")

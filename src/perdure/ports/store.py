@@ -85,6 +85,7 @@ class Claim(Struct, frozen=True):
     until_ms: int  # nobody else is given them before this time, unless their lease is taken and let go first
     limit: int
     skipping: Sequence[tuple[str, Any]] = ()  # leave out the sessions whose metadata has any of these pairs
+    from_ms: int = -(2**63)  # and those that fell due before this time
 
 
 class Claimed(Struct, frozen=True):

@@ -260,7 +260,8 @@ class MemoryStore(Store):
                 if (due := one.due) and due.at_ms is not None and due.program in claim.programs and one.is_scheduled
             ]
             timed.sort(key=lambda found: found[0])
-            free = ((due, one) for at, due, one in timed if at <= claim.now_ms and one.is_free_for(claim, due, skipped))
+            ripe = ((due, one) for at, due, one in timed if claim.from_ms <= at <= claim.now_ms)
+            free = ((due, one) for due, one in ripe if one.is_free_for(claim, due, skipped))
             taken = list(islice(free, claim.limit))
             for _, one in taken:
                 one.claimed_until = claim.until_ms

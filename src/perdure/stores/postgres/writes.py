@@ -159,8 +159,9 @@ async def claim(db: Connection, claim: Claim) -> Claimed:
     programs = _array(set(claim.programs))
     sql = f"""
     SELECT next_ms, {DUE}, {INFO} FROM perdure.next_due_ms(%b, %b) AS next_ms
-    LEFT JOIN perdure.claim({FORMAT}, %b, %b, %b, %b, %b) ON true ORDER BY due_ms, n"""
-    asked = (programs, claim.now_ms, claim.until_ms, min(claim.limit, 2**31 - 1), _array(skipped_labels(claim)))
+    LEFT JOIN perdure.claim({FORMAT}, %b, %b, %b, %b, %b, %b) ON true ORDER BY due_ms, n"""
+    times = (claim.from_ms, claim.now_ms, claim.until_ms)
+    asked = (programs, *times, min(claim.limit, 2**31 - 1), _array(skipped_labels(claim)))
     found = await rows(db, sql, (programs, claim.now_ms, *asked))
     return Claimed([(read_info(row[4:]), Due(*row[1:4])) for row in found if row[4] is not None], found[0][0])
 

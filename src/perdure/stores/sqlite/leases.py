@@ -22,7 +22,7 @@ _TIMED = "sessions s INDEXED BY sessions_by_due"
 _CANDIDATES = f"""
 SELECT due_ms, n, id, epoch, due_run, token, owner
 FROM {_TIMED} LEFT JOIN reservations ON session = n AND run_id = due_run
-WHERE {SCHEDULED} AND due_program = :program AND due_ms <= :now AND claimed_until <= :now AND (
+WHERE {SCHEDULED} AND due_program = :program AND due_ms BETWEEN :from AND :now AND claimed_until <= :now AND (
     :skipped = '[]'
     OR NOT EXISTS (SELECT 1 FROM labels WHERE session = s.n AND +label IN (SELECT value FROM json_each(:skipped)))
 ) ORDER BY due_ms
@@ -86,7 +86,7 @@ def claim(db: Connection, claim: Claim, owners: Owners) -> Claimed:
     is_live, skipped = owners.liveness(), json_text(skipped_labels(claim))
 
     def free(program: str) -> Iterator[tuple[int, int]]:
-        values = {"program": program, "now": claim.now_ms, "skipped": skipped}
+        values = {"program": program, "from": claim.from_ms, "now": claim.now_ms, "skipped": skipped}
         with closing(db.execute(_CANDIDATES, values)) as rows:
             for due_ms, n, session_id, epoch, run_id, token, owner in rows:
                 is_reserved = token is not None and is_live(owner, Hold("reservation", token, session_id, run_id))

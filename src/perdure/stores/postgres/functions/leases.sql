@@ -101,7 +101,7 @@ END $$;
 
 -- The settings keep it on the index, even with a plan that was made while the table was small.
 CREATE OR REPLACE FUNCTION perdure.claim(
-    _format integer, _programs text[], _now_ms bigint, _until_ms bigint, _limit integer, _skipped text[]
+    _format integer, _programs text[], _from_ms bigint, _now_ms bigint, _until_ms bigint, _limit integer, _skipped text[]
 ) RETURNS SETOF perdure.sessions LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -113,7 +113,8 @@ BEGIN
     _taken := ARRAY(
         SELECT free.n FROM unnest(_programs) AS program, LATERAL (
             SELECT n, due_ms FROM perdure.sessions s
-            WHERE (parent IS NULL OR due_run = 'background') AND due_program = program AND due_ms <= _now_ms AND CASE
+            WHERE (parent IS NULL OR due_run = 'background') AND due_program = program
+            AND due_ms BETWEEN _from_ms AND _now_ms AND CASE
                 WHEN claimed_until > _now_ms OR split_part(epoch, '.', 1) = ANY (_live) THEN false
                 WHEN _skipped IS NOT NULL
                     AND _skipped && ARRAY(SELECT label FROM perdure.labels WHERE session = s.n) THEN false
