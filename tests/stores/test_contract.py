@@ -134,11 +134,13 @@ async def test_there_is_one_lease_at_a_time(store):
     assert await store.acquire("s") is None
 
 
-async def test_a_cancelled_acquire_leaves_no_lease_behind(store):
+@pytest.mark.parametrize("times", [1, 2])
+async def test_a_cancelled_acquire_leaves_no_lease_behind(store, times):
     await store.release(await leased(store))
     task = asyncio.create_task(store.acquire("s"))
-    await asyncio.sleep(0)
-    task.cancel()
+    for _ in range(times):
+        await asyncio.sleep(0)
+        task.cancel()
     (result,) = await asyncio.gather(task, return_exceptions=True)
     if isinstance(result, port.Lease):
         await store.release(result)

@@ -1,7 +1,8 @@
 """`Store` on SQLite."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from perdure.stores.sqlite import leases, operations, queries, scheduling, write
 from perdure.stores.sqlite.thread import Access, DatabaseThread
 from perdure.stores.watchers import Watchers
 from perdure.tools.threads import in_thread
+from perdure.types.errors import AgentError
 
 
 class SqliteStore(Store):
@@ -122,9 +124,13 @@ class SqliteStore(Store):
         try:
             return await asyncio.shield(acquiring)
         except asyncio.CancelledError:  # nobody else would ever release it
+            await asyncio.shield(self._release_once_given(acquiring))  # its caller may be cancelled again
+            raise
+
+    async def _release_once_given(self, acquiring: Awaitable[Lease | None]) -> None:
+        with suppress(AgentError):
             if lease := await acquiring:
                 await self.release(lease)
-            raise
 
     async def release(self, held: Lease | Reservation) -> None:
         if (hold := hold_of(held)) in self._owners.holds or isinstance(held, Lease):
