@@ -130,6 +130,28 @@ async def test_resuming_with_another_agent_takes_over_and_asks_again(runtime, pa
     assert (await (await session.resume()).result(), paid) == ("Done", [("a", None)])
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_an_approver_that_takes_over_is_asked_only_about_its_own_agents_calls(runtime, paid, is_nested):
+    def agent(name):
+        helper = payer(name, paid)
+        asker = Agent(model, name=f"{name}-desk", tools=[helper.as_tool(name="helper")])
+        return asker if is_nested else helper
+
+    asked, model = [], ScriptedModel(call("helper", task="Pay"), "Done")
+    assert (await agent("b").run("Pay", runtime=runtime, session="s")).status == "paused"
+    session = await runtime.session(agent("a"), "s", approve=lambda pending: asked.append(pending.agent) or True)
+    assert (await (await session.resume()).result(), asked, paid) == ("Done", ["a"], [("a", None)])
+
+
+async def test_a_run_that_awaits_a_decision_is_taken_over_at_once(runtime, paid):
+    await payer("b", paid).run("Pay", runtime=runtime, session="s")
+    session = await runtime.session(payer("a", paid), "s")
+    assert (await (await session.resume()).output()).status == "paused"
+    assert [pending.agent for pending in session.pending] == ["a"]
+    await session.approve(session.pending[0].id)
+    assert (await (await session.resume()).result(), paid) == ("Done", [("a", None)])
+
+
 async def test_resuming_serves_the_prompts_whose_senders_are_gone_and_no_others(runtime, paid):
     agent = payer("a", paid, approval=False)
     for _ in range(3):

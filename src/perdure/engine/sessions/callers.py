@@ -83,7 +83,7 @@ class Callers:
         if self._is_reserved_elsewhere(due.run_id):
             return None
         has_come = due.has_come(self._services.clock.now_ms())
-        if (own := self._runner(due.run_id, due.program)) and (has_come or self._has_to_ask(own)):
+        if (own := self._runner(due.run_id, due.program)) and (has_come or self._has_work_in_parked(own)):
             return Job(own, own.caller, own.variables.copy(), own.asked)
         if own or not has_come:
             return None
@@ -109,6 +109,13 @@ class Callers:
     def needs_deps(self, due: Due) -> bool:
         run = self._log.state.active_run or self._log.inbox.items.get(e.run_key(due.run_id))
         return bool(getattr(run, "has_deps", False))
+
+    def _has_work_in_parked(self, waiter: RunWaiter) -> bool:
+        """A run is taken over at once, so that nobody is asked about a call of the agent that it had."""
+        run = self._log.state.active_run
+        if run and waiter.takes_over and run.agent not in waiter.caller.program.names:
+            return self._runner(run.id, run.agent) is waiter and not self._is_reserved_elsewhere(run.id)
+        return self._has_to_ask(waiter)
 
     def _has_to_ask(self, waiter: RunWaiter) -> bool:
         """Whether its run has paused on a call that its `approve` function has yet to see."""
@@ -263,7 +270,7 @@ class Callers:
         if due and run and run.is_parked and not due.has_come(now):
             for waiter in self.of_run(run.id):
                 is_known = waiter.posted is not None and waiter.posted <= log.inbox_as_of
-                if is_known and self._ends_with_parking(waiter) and not self._has_to_ask(waiter):
+                if is_known and self._ends_with_parking(waiter) and not self._has_work_in_parked(waiter):
                     self.finish(waiter)
         if self._reservations:
             await self.release_reservations()
