@@ -101,7 +101,7 @@ async def test_a_method_is_a_workflow_once_it_is_bound():
 
 def test_a_loop_that_catches_everything_still_parks_and_goes_on():
     program = """
-import asyncio, gc
+import asyncio, gc, logging
 from perdure import Runtime, workflow
 
 @workflow
@@ -119,6 +119,7 @@ async def main():
     await session.signal("go", "sent")
     print(await (await session.resume()).result())
 
+logging.basicConfig()
 asyncio.run(main())
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=True)
