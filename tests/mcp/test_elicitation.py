@@ -101,6 +101,17 @@ async def test_a_nested_question_is_answered_at_the_outermost_session(till, prot
         assert (await answer(session, await session.send("Pay"), None)).value == "A17: decline"
 
 
+async def test_legacy_questions_of_one_session_outlast_each_others_calls(till, effects):
+    model = ScriptedModel([call("pay", order=order) for order in "ABC"], "Paid.")
+    async with till() as server, Runtime() as runtime:
+        run = await (session := await runtime.session(Agent(model, tools=[server]))).send("Pay")
+        await eventually(lambda: len(session.waits) == 3)
+        for left, wait in zip((2, 1, 0), session.waits, strict=True):
+            await session.answer(wait.id, {"last4": "4242"})
+            await eventually(lambda left=left: len(session.internal.owner.log.state.calls) == left)
+        assert (await run.output()).value == "Paid." and sorted(effects()) == ["paid A", "paid B", "paid C"]
+
+
 @BOTH
 async def test_an_interrupt_ends_the_question(till, effects, protocol):
     async with till(protocol=protocol) as server, Runtime() as runtime:

@@ -1,14 +1,17 @@
 """What the engine's other features look like through each front end."""
 
 import random
+import sys
 import threading
 
 import pytest
 
 from perdure import Agent, Compaction, Deny, Hooks, Limits, background, handoff, tool
+from perdure.mcp import MCPServer
 from perdure.server import kept_threads
 from perdure.server.thread import Thread
-from perdure.toolsets import ToolSearch
+from perdure.toolsets import CodeMode, ToolSearch
+from tests.mcp.test_elicitation import ASKING_PEER
 from tests.server import test_agui, test_ai_sdk
 from tests.server.clients import LOCATE, claim, js, read  # noqa: F401
 from tests.server.conftest import TOKEN, add, eventually, refund
@@ -29,6 +32,9 @@ class AgUi(test_agui.Page):
     def reconnect(self):
         self.run()
 
+    def answer(self, value):
+        self.resume(self.do("return agent.events.at(-1)"), value)
+
     @property
     def tasks(self):
         return self.do("return agent.events.find((one) => one.name == 'background')?.value.tasks")
@@ -45,6 +51,14 @@ class AiSdk(test_ai_sdk.Page):
 
     def reconnect(self):
         self.do("chat.resumeStream()")
+
+    def answer(self, value):
+        for part in [one for one in self.parts if one["type"] == "dynamic-tool" and one["state"] == "input-available"]:
+            self.do(
+                "chat.addToolOutput({ tool: 'question', toolCallId, output })",
+                toolCallId=part["toolCallId"],
+                output=value,
+            )
 
     @property
     def tasks(self):
@@ -181,6 +195,32 @@ def test_a_kept_thread_reads_only_what_is_new_and_ends_with_its_session(serve, s
         page(elsewhere).say(text)
     (afresh := page(client)).reconnect()
     assert afresh.texts[-1] == "Noted 7." and "One" not in afresh.texts
+
+
+@pytest.mark.parametrize(("protocol", "is_nested"), [("modern", False), ("legacy", False), ("legacy", True)])
+def test_an_mcp_servers_questions_are_put_to_the_user(serve, start, page, tmp_path, protocol, is_nested):
+    till = MCPServer(sys.executable, ASKING_PEER, tmp_path, protocol=protocol)
+    script = "import asyncio\nawait asyncio.gather(pay(order='A'), pay(order='B'))"
+    calls = [call("run_code", code=script)] if is_nested else [call("pay", order=order) for order in "AB"]
+    model = serve(Reply(calls=calls), "Paid.")
+    ours = page(client := start(Agent(model.model(), tools=[CodeMode([till]) if is_nested else till])))
+    ours.say("Pay")
+    (page(client) if isinstance(ours, AgUi) else ours).reconnect()
+    for _ in "AB":  # which may come together
+        if ours.texts == ["Pay"]:
+            ours.answer({"last4": "4242"})
+    assert ours.texts == ["Pay", "Paid."]
+    assert sorted((tmp_path / "effects").read_text().splitlines()) == ["paid A", "paid B"]
+
+
+def test_a_question_that_is_held_open_blocks_new_messages_until_it_is_cancelled(serve, start, js, tmp_path):  # noqa: F811
+    model = serve(call("pay", order="A"), "As you wish.")
+    client = start(Agent(model.model(), tools=[MCPServer(sys.executable, ASKING_PEER, tmp_path)]))
+    last = (ours := AgUi(js, client)).say("Pay")
+    request = {"threadId": "thread-1", "runId": "r", "messages": [{"id": "m", "role": "user", "content": "Hello?"}]}
+    assert client.post("/v1/ag-ui/agent", json=request).status_code == 409
+    ours.add("Never mind").resume(last, None, "cancelled")
+    assert ours.texts == ["Pay", "Never mind", "As you wish."]
 
 
 def test_a_clients_tools_follow_a_handoff_and_replace_no_hidden_tool(serve, start):

@@ -329,6 +329,7 @@ class WaitStarted(_Entry, frozen=True, tag="wait_started"):
     again_for: str | None = None  # the wait that this one takes the place of
     continuation: Continuation | None = None  # that call is no longer under way, and starts again when answered
     arguments: dict[str, Any] | None = None  # of a call that a front end runs
+    is_held_open: bool = False  # its call stays under way, so the run does not park for it
 
     @property
     def wait(self) -> Wait:

@@ -7,7 +7,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from perdure.context.questions import Question, Questions, Reply
@@ -45,14 +46,14 @@ def to_result(reply: Reply | None) -> types.ElicitResult:
 
 def _defaults(schema: dict[str, Any]) -> dict[str, Any]:
     fields = schema["properties"].items()
-    return {
-        name: field["default"] for name, field in fields if isinstance(field, dict) and field.get("default") is not None
-    }
+    return {name: one["default"] for name, one in fields if isinstance(one, dict) and one.get("default") is not None}
 
 
 @dataclass(eq=False)
 class _Request:
     questions: Questions | None
+    number: int = field(default_factory=count().__next__)
+    asking: int = 0  # open questions that are taken to be its own
     has_ended: bool = False
     was_cancelled: bool = False
 
@@ -98,7 +99,11 @@ class QuestionRouter:
     async def elicit(self, context: object, params: types.ElicitRequestParams) -> types.ElicitResult:
         candidates = {own} if (own := _sent_by.get()) else set(self._open)
         while (request := await self._place(candidates)) and request.questions:
-            reply = await request.questions.ask(to_question(params, self._server))
+            request.asking += 1
+            try:
+                reply = await request.questions.ask(to_question(params, self._server))
+            finally:
+                request.asking -= 1
             if reply.is_answered or not request.has_ended:  # else it was for another call of the same session
                 return to_result(reply)
         return to_result(None)
@@ -119,7 +124,9 @@ class QuestionRouter:
                 await self._change.wait()
         finally:
             self._held = [other for other in self._held if other is not candidates]
-        return next((request for request in candidates if not request.has_ended), None)
+        # A question is asked anew if the call that was taken for its own ends first, so the likeliest is chosen.
+        still_open = (request for request in candidates if not request.has_ended)
+        return min(still_open, key=lambda request: (request.asking, request.number), default=None)
 
     def _announce_change(self) -> None:
         self._change.set()

@@ -113,6 +113,11 @@ class Thread:
         return sorted(asks, key=lambda ask: order.get(call_of(ask) or "", 0))
 
     @property
+    def has_held_question(self) -> bool:
+        """To a front end, such a run is as good as parked."""
+        return any(wait.is_held_open for wait in self.state.waits.values())
+
+    @property
     def timers_and_signals(self) -> list[dict[str, Any]]:
         waits = [one.wait for one in self.state.waits.values() if one.kind in ("timer", "signal")]
         return [{"kind": one.kind, "name": one.name, "expiresAt": one.expires_at} for one in waits]
@@ -220,6 +225,10 @@ class Thread:
                 call.has_started, call.settled = True, entry.arguments
             case e.ToolFinished() if call := self.calls.get(entry.call_id):
                 call.result = entry
+
+
+def id_of(ask: Ask) -> str:
+    return ask.call.id if isinstance(ask, e.ApprovalRequested) else ask.wait_id
 
 
 def call_of(ask: Ask) -> str | None:

@@ -67,6 +67,7 @@ class AskingCall(RunningCall):
             question.schema,
             via=self.call.part.id,
             continuation=continuation,
+            is_held_open=continuation is None,
         )
         self._unstaged.append(wait)
         return wait

@@ -13,7 +13,7 @@ from perdure.server.describe import background_of
 from perdure.server.errors import stopping
 from perdure.server.fronts.request import Json
 from perdure.server.service import Service
-from perdure.server.thread import Item, Thread
+from perdure.server.thread import Item, Thread, id_of
 from perdure.server.work import AnySession
 from perdure.types.deltas import ModelRetry, ReasoningDelta, TextDelta
 from perdure.types.event import AgentEvent
@@ -56,12 +56,14 @@ class Follower:
 
     async def updates(self) -> AsyncGenerator[Update, None]:
         """When each is given, `thread` has taken it in."""
+        if self.thread.has_held_question:  # which another process may have stored since the session was opened
+            await self.session.refresh()
         arrivals: asyncio.Queue[AgentEvent | int | Exception] = asyncio.Queue(_BUFFER)
         tasks = [asyncio.create_task(job(arrivals)) for job in (self._listen, self._see_through)]
         last: int | None = None
         self._service.note_stream(self._stream_key(self.run_id), has_missed=True)
         try:
-            while last is None or self.thread.state.head < last:
+            while (last is None or self.thread.state.head < last) and not self._must_ask():
                 arrival = await arrivals.get()
                 if isinstance(arrival, Exception):
                     raise arrival
@@ -77,6 +79,13 @@ class Follower:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+
+    def _must_ask(self) -> bool:
+        """A client can answer only once its stream has ended. What it has just answered is first left to come in."""
+        if not self.thread.has_held_question:
+            return False
+        unanswered = {call.id for call in self.session.pending} | {wait.id for wait in self.session.waits}
+        return unanswered.issuperset(map(id_of, self.thread.asks))
 
     def _updates_of(self, event: AgentEvent) -> Iterator[Update]:
         data = event.data

@@ -108,7 +108,7 @@ class _Intake:
                 await rewind(self._session, self._thread, taken_back)
                 self._follower = await follower_of(self._access, self._session.id)
                 await self._send(new)
-        elif self._thread.state.run and self._thread.state.run.is_parked:
+        elif self._thread.has_held_question or (self._thread.state.run and self._thread.state.run.is_parked):
             await self._carry_on(new, results, has_verdicts)
         else:
             await self._answer(results)
@@ -199,7 +199,7 @@ class _Intake:
             await self._session.interrupt()
             self._follower.has_changed = True
             await self._send(new)
-        elif not (results or has_verdicts) and new and self._thread.state.status != "running":
+        elif not (results or has_verdicts) and new and (asks or self._thread.state.status != "running"):
             why = "approval or an answer. Give that first" if asks else "a signal or a timer. Try again later"
             raise SessionError(f"This thread is waiting for {why}, or interrupt session {self._session.id}.")
         elif (results or has_verdicts) and not self._is_workflow:
