@@ -7,11 +7,16 @@ import sys
 import threading
 from contextlib import asynccontextmanager
 
+import psycopg
 import pytest
 from pydantic import BaseModel
+from temporalio import activity
 
 from perdure import Agent, AgentContext, AgentEvent, ContextConfig, Deny, Hooks, RunError, Runtime, handoff, tool
+from perdure.cluster.poller import Poller
+from perdure.cluster.workflow import FIRST_SLICE
 from perdure.events import SubagentEvent, TextDelta
+from perdure.stores.postgres import notifier
 from tests.cluster import history
 from tests.stores.helpers import eventually
 from tests.support.chat_server import Failure, Reply, call
@@ -249,3 +254,33 @@ async def test_a_worker_of_the_first_agent_carries_a_handoff_on_and_holds_back_a
     for expected in ("Card ****.", "Later."):
         deltas = [event async for event in await session.send("go") if isinstance(event.data, TextDelta)]
         assert [(event.source, event.data.text) for event in deltas] == [("billing", expected)]
+
+
+async def test_a_first_slice_that_is_slow_to_start_still_needs_no_second(cluster, serve, monkeypatch):
+    take_first_slice = Poller._first_slice
+
+    @activity.defn(name=FIRST_SLICE)
+    async def late(self, session_id: str) -> bool:
+        await asyncio.sleep(0.2)
+        return await take_first_slice(self, session_id)
+
+    monkeypatch.setattr(Poller, "_first_slice", late)
+    monkeypatch.setattr("perdure.cluster.dispatch._EAGER_SECONDS", 0)
+    session = await cluster.session(Agent(serve("Done").model()))
+    assert (await session.run("Go")).value == "Done"
+    workflow = history.workflow_id(cluster.store, "agent", "s")
+    await eventually(lambda: history.has_ended(cluster.temporal, workflow))
+    [events] = await history.histories(cluster.temporal, workflow)
+    assert not any(event.HasField("activity_task_scheduled_event_attributes") for event in events)
+
+
+async def test_text_that_nobody_follows_is_not_notified(cluster, serve):
+    await cluster.worker(agent := Agent(serve("unfollowed", "followed").model()))
+    sender = await cluster.sender()
+    async with await psycopg.AsyncConnection.connect(cluster.store.partition("?")[0], autocommit=True) as bystander:
+        await bystander.execute(f'LISTEN "{notifier._channel(notifier._LIVE, "s")}"')
+        await sender.start(agent, "One", session="s")
+        await eventually(lambda: sql(cluster.store, "SELECT status FROM sessions") == [("finished",)])
+        await (await sender.session(agent, "s")).run("Two")
+        heard = "".join([notice.payload async for notice in bystander.notifies(timeout=0.3)])
+    assert '"followed"' in heard and "unfollowed" not in heard

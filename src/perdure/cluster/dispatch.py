@@ -23,6 +23,7 @@ from perdure.types.errors import AgentError, describe
 T = TypeVar("T")
 _GOODBYE_SECONDS = 5  # for telling Temporal of the last sessions that were claimed, and of the last slices
 _RETRY_SECONDS = 5
+_EAGER_SECONDS = 1.0  # after which a workflow may have started on another worker, so Temporal is asked for its end
 _logger = logging.getLogger("perdure")
 
 
@@ -63,9 +64,16 @@ class ThroughTemporal(Dispatcher):
         with self._pollers[program].expecting(session_id) as first_slice:
             if (workflow := await self._hand_over(session_id, program)) is None:
                 return
-            if task := await first_slice():
-                await asyncio.wait([task])
-                return
+            await asyncio.wait([first_slice], timeout=_EAGER_SECONDS)
+            if not first_slice.done():  # a busy worker is slow to start it, and must not pay for a second slice then
+                ended = _start(self._wait_for_end(workflow), self._places)
+                either: list[asyncio.Future[Any]] = [first_slice, ended]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                ended.cancel()
+        if first_slice.done():
+            await asyncio.wait([first_slice.result()])
+
+    async def _wait_for_end(self, workflow: WorkflowHandle[Any, Any]) -> None:
         with suppress(TimeoutError, TemporalError):
             async with asyncio.timeout(self._seconds):
                 await workflow.result()

@@ -1,7 +1,7 @@
 """One agent's task queue: the activities by which Temporal has this worker run a slice."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -18,7 +18,6 @@ from perdure.scheduling.slices import Slices
 from perdure.scheduling.worker import Settings
 
 Slice = asyncio.Task[bool]
-_EAGER_SECONDS = 1.0  # after which a workflow is taken to have started on another worker
 _ROOM_SECONDS = 10  # that a slice waits for room on a full worker, before it goes back to Temporal's queue
 _SPARE_TASKS = 100  # of workflows, beside those that last as long as their first slice
 
@@ -30,7 +29,7 @@ class Poller:
         self._program, self._settings, self._slices = program, settings, slices
         self._store = shared(slices.host.store)
         self._room = asyncio.Semaphore(int(settings.max_runs))
-        self._expected: dict[str, asyncio.Future[Slice | None]] = {}  # the sessions that this worker has just claimed
+        self._expected: dict[str, asyncio.Future[Slice]] = {}  # the sessions that this worker has just claimed
         self._watchers: set[Slice] = set()
 
     async def worker(self, client: TemporalClient) -> sdk.Worker:
@@ -53,26 +52,18 @@ class Poller:
         )
 
     @contextmanager
-    def expecting(self, session_id: str) -> Iterator[Callable[[], Awaitable[Slice | None]]]:
-        """Gives what waits for the session's first slice to start, and returns None if that is not here."""
-
-        async def first_slice() -> Slice | None:
-            await asyncio.wait([started], timeout=_EAGER_SECONDS)
-            return started.result() if started.done() else None
-
+    def expecting(self, session_id: str) -> Iterator[asyncio.Future[Slice]]:
+        """Gives the session's first slice, once that has started here. It may start elsewhere, or not at all."""
         started = self._expected[session_id] = asyncio.get_running_loop().create_future()
         try:
-            yield first_slice
+            yield started
         finally:
             if self._expected.get(session_id) is started:
                 del self._expected[session_id]
 
     @activity.defn(name=FIRST_SLICE)
     async def _first_slice(self, session_id: str) -> bool:
-        if (started := self._expected.pop(session_id, None)) is None:
-            return True
-        if self._room.locked():
-            started.set_result(None)
+        if (started := self._expected.pop(session_id, None)) is None or self._room.locked():
             return True
         await self._room.acquire()
         started.set_result(task := self._start(session_id))
