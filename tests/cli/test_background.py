@@ -31,3 +31,23 @@ def test_it_is_shown_approved_and_resumed(perdure):
     shown = perdure("show", "s").stdout
     assert "background › refund" in shown
     assert "Refunded A17." in shown
+
+
+def test_a_chat_goes_on_meanwhile_and_shows_each_reply_that_is_woken(perdure):
+    (perdure.folder / "shop.py").write_text(SHOP)
+    perdure.model(call("refund", order="A17"), "It is under way.", "We open at nine.", "It is done.", "Goodbye.")
+    chat = perdure.terminal("chat", "Refund A17", "--agent", "shop:careful")
+    chat.see("refund waits for you in the background")
+    chat.enter("When do you open?")
+    chat.see("We open at nine.")
+    chat.wait_until_idle()
+    chat.enter("/resume")
+    chat.see("Allow?")
+    chat.enter("y")
+    chat.see("It is done.")
+    chat.wait_until_idle()
+    chat.enter("Thanks")
+    chat.see("Goodbye.")
+    chat.enter("/exit")
+    assert chat.exit_status() == 0
+    assert [chat.text.count(text) for text in ("It is done.", "Refunded A17.", "waits for you")] == [1, 1, 1]

@@ -27,11 +27,14 @@ class RunFollower:
         self._is_behind = False  # it waits for an earlier run, which we are following
         self.is_stopping = False
         self._started_background: str | None = None  # the id of the latest run that has
+        self._followed: set[str] = set()  # the ids of runs
+        self._searched: dict[str, int] = {}  # by session, how far its journal has no woken run that is left to follow
 
     async def send(self, prompt: AgentInput) -> AgentOutput[Any]:
         """Earlier runs, parked, crashed or queued, go first. If one stays parked, the prompt waits."""
         session = self._opened.session
         self.is_stopping = False
+        self._searched.setdefault(session.id, session.info.entries)
         await session.refresh()
         self._opened.agent.internal.prompt(prompt)  # so that arguments which do not fit leave no session behind
         other = await whose_run.other_than_ours(session)
@@ -79,6 +82,7 @@ class RunFollower:
         """The output of the unfinished run, and then of each prompt that waited behind it."""
         opened, session = self._opened, self._opened.session
         self.is_stopping = False
+        self._searched.setdefault(session.id, session.info.entries)
         await session.refresh()
         was_stopped, last_id = session.status == "interrupted" and not opened.is_workflow, None
         if was_stopped:
@@ -100,6 +104,32 @@ class RunFollower:
         if self._started_background is not None:
             async for output in self._runs_after(self._started_background):
                 yield output
+
+    async def next_woken(self) -> Run[Any] | None:
+        """The earliest run that a background call has woken while we were here, and that has not been followed."""
+        session = self._opened.session
+        after = self._searched.setdefault(session.id, session.info.entries)
+        if whose_run.has_had_background(session):
+            for event in [event async for event in session.events(after)]:
+                if type(start := event.data) is RunStarted and start.is_woken and start.run_id not in self._followed:
+                    return whose_run.watch(session, start.run_id)
+                self._searched[session.id] = event.seq or after
+        return None
+
+    async def follow(self, run: Run[Any]) -> None:
+        self.is_busy, self.is_stopping = True, False
+        try:
+            await self._follow(run)
+        finally:
+            self.is_busy = False
+
+    async def resume_background(self) -> None:
+        """Put what the background calls wait for to the person, and carry them on without staying for them."""
+        session = self._opened.session
+        self._searched.setdefault(session.id, session.info.entries)
+        if await self._person.decide_all():
+            await self._person.answer_one()
+        await whose_run.carry_on(session)
 
     async def _runs_after(self, last_id: str | None, first: Run[Any] | None = None) -> AsyncIterator[AgentOutput[Any]]:
         """Until nothing is left but to wait for a person, a timer or a signal."""
@@ -149,6 +179,7 @@ class RunFollower:
             await self._opened.session.interrupt()
 
     async def _follow(self, run: Run[Any]) -> AgentOutput[Any]:
+        self._followed.add(run.id)
         if self.is_stopping:
             await self.stop()
         session, seen = self._opened.session, 0

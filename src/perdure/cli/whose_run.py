@@ -28,6 +28,15 @@ def is_due(session: Session[Any, Any]) -> bool:
     return (due := owner.log.due) is not None and due.has_come(owner.services.clock.now_ms())
 
 
+def has_had_background(session: Session[Any, Any]) -> bool:
+    return session.internal.owner.log.state.has_background
+
+
+def watch(session: Session[Any, Any], run_id: str) -> Run[Any]:
+    """A run that someone else runs, or that has ended."""
+    return Run(session.internal.hosts, session.id, run_id, session.internal.bound)
+
+
 async def carry_on(session: Session[Any, Any]) -> Run[Any]:
     """As `session.resume()`, except that another agent's run is only followed, and never taken over."""
     return await resume_next(session.internal, takes_over=False)

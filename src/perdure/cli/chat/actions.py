@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from perdure import ConfigError, events
+from perdure.cli import whose_run
 from perdure.cli.chat.screen import Screen
 from perdure.cli.display.event_printer import EventPrinter
 from perdure.cli.inputs import Part, attachment
@@ -86,8 +87,11 @@ class Actions:
         self._printer.note(f"{path} goes with the next message.")
 
     async def _resume(self, _: str) -> None:
-        await self._opened.session.refresh()
-        if self._opened.session.status in ("new", "finished"):
+        await (session := self._opened.session).refresh()
+        if session.status == "finished" and (session.background or whose_run.is_due(session)):
+            await self._follower.resume_background()
+            return
+        if session.status in ("new", "finished"):
             self._printer.note("There is nothing to resume.")
             return
         async for _output in self._follower.resume():

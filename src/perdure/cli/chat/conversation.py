@@ -5,7 +5,8 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
+from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -27,6 +28,7 @@ from perdure.cli.run_follower import RunFollower
 from perdure.types.errors import describe
 
 _HISTORY_RUNS = 3
+_POLL_SECONDS = 0.25
 _SECOND_PRESS_SECONDS = 2
 
 
@@ -59,9 +61,11 @@ class Conversation:
         screen = asyncio.create_task(self._screen.run())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._screen.close)  # so raw mode is left
         self._start_work()
+        watching = asyncio.create_task(self._watch_background())
         try:
             await screen
         finally:
+            watching.cancel()
             await self._shut_down()
             self._screen.print_rest()
         if opened.session.status != "new":
@@ -193,9 +197,32 @@ class Conversation:
             if not finished.cancelled() and (error := finished.exception()):
                 self._printer.note(describe(error), "red")
         if self._work is None and self._lines:
-            self._work = asyncio.create_task(self._handle(self._lines.popleft()))
-            self._work.add_done_callback(self._start_work)
+            self._begin(self._handle(self._lines.popleft()))
         self._screen.refresh()
+
+    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
+        self._work = asyncio.create_task(work)
+        self._work.add_done_callback(self._start_work)
+
+    async def _watch_background(self) -> None:
+        """Between messages, show the runs that background calls wake, and the calls that come to need the person."""
+        announced: set[str] = set()
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            session = self._opened.session
+            try:
+                woken = None if self._work else await self._follower.next_woken()
+            except AgentError:  # the next message reports it, if it lasts
+                continue
+            if self._work is not None or session is not self._opened.session:
+                continue
+            if woken is not None:
+                self._begin(self._follower.follow(woken))
+                self._screen.refresh()
+            paused = {task.id: task.name for task in session.background if task.status == "paused"}
+            for name in (name for id, name in paused.items() if id not in announced):
+                self._printer.note(f"{name} waits for you in the background. /resume asks about it.", "yellow")
+            announced = set(paused)
 
     async def _handle(self, line: str) -> None:
         if command := command_in(line):
