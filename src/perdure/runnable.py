@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import replace
 from typing import Any, Generic, TypedDict, Unpack
+
+from msgspec.structs import replace
 
 from perdure.context import AgentContext
 from perdure.engine.core.scope import Deps, Output, Runnable

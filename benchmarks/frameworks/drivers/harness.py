@@ -6,6 +6,7 @@ BENCH_FAULT (the model name for the "fault" workload).
 """
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -106,6 +107,7 @@ async def measure(workload: str, make: Make, url: str) -> dict[str, Any]:
     if workload in ("long", "durable"):  # no warm-up run: it would land in the store
         padding = "~" * 2048
         run = await make(url, "tools-200")
+        gc.collect()  # else the one full collection that imports bring on falls inside the timing, or not, by chance
         used, wall = await timed(tool_run(run, 200))
         assert len(tool_calls) == 200
         per_turn = [(b - a) * 1e3 for (_, a), (_, b) in pairwise(tool_calls)]
@@ -129,6 +131,7 @@ async def measure(workload: str, make: Make, url: str) -> dict[str, Any]:
 
     if workload == "fanout":
         run = await make(url, "tools-2-lat-100")
+        gc.collect()
         used, wall = await timed(asyncio.gather(*(tool_run(run, 2) for _ in range(500))))
         return {"cpu_s": used, "wall_s": wall}
     raise SystemExit(f"unknown workload: {workload}")

@@ -41,8 +41,8 @@ def apply(state: Transcript, entry: e.Entry) -> None:
     if type(entry) is e.RunStarted:
         state.run = RunState(entry.run_id, entry.agent, state.head, entry.at, due_since=entry.at, progress_at=entry.at)
     run = state.run or RunState("", "", 0, 0, "finished")  # before the first run, a stand-in to be thrown away
-    if run.status == "running" and not e.may_follow_a_wait(entry):
-        run.worked_ms += max(0, entry.at - run.last_at)
+    if entry.at > run.last_at and run.status == "running" and not e.may_follow_a_wait(entry):
+        run.worked_ms += entry.at - run.last_at
     run.last_at = entry.at
 
     match entry:

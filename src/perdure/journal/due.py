@@ -39,7 +39,10 @@ class Inbox:
             del self.signals[item.name]
 
     def interrupt_of(self, run_id: str) -> e.Interrupt | None:
-        return next((one for one in self.items.values() if type(one) is e.Interrupt and one.run_id == run_id), None)
+        for item in self.items.values():
+            if type(item) is e.Interrupt and item.run_id == run_id:
+                return item
+        return None
 
     def next_prompt(self) -> e.RunStarted | None:
         """Prompts are served in order. One with a start time joins the queue at that time.
@@ -47,6 +50,8 @@ class Inbox:
         The outcome of a background call comes last, since the run of any prompt takes it in.
         """
         prompts = [item for item in self.items.values() if type(item) is e.RunStarted]
+        if len(prompts) == len(self.items) == 1:
+            return prompts[0]
         first = next((prompt for prompt in prompts if prompt.not_before is None), None)
         if first is None and (outcome := next(filter(_starts_run, self.items.values()), None)):
             prompts.append(first := outcome.prompt)
@@ -75,16 +80,16 @@ def may_wake(item: e.InboxItem) -> bool:
 def next_due(state: Transcript, inbox: Inbox, now: int) -> Due | None:
     """A running session stays due, so recovery is no special case: it is a session that is due and has no owner."""
     run = state.run
-    if run is not None and run.is_active:
-        if run.status == "running" or run.has_news:
-            return Due(min(run.due_since, now), run.agent, run.id)
+    if run is not None and (run.status == "running" or (run.has_news and run.is_parked)):
+        return Due(min(run.due_since, now), run.agent, run.id)
+    if run is not None and run.is_parked:
         arrivals = [min(item.at, now) for item in _arrivals(state, inbox, run.id)]
         return Due(min((*arrivals, *state.deadlines), default=None), run.agent, run.id)
     if run is not None and run.can_retry:
         for item in inbox.items.values():
             if type(item) is e.RunResumed and item.run_id == run.id:
                 return Due(min(item.at, now), run.agent, run.id)
-    if (prompt := inbox.next_prompt()) is None:
+    if not inbox.items or (prompt := inbox.next_prompt()) is None:
         return None
     return Due(min(prompt.at, now) if prompt.not_before is None else prompt.not_before, prompt.agent, prompt.run_id)
 

@@ -18,30 +18,34 @@ class Streak(Struct, gc=False):
 class Streaks(Struct):
     """A streak goes on through turns that only repeat other calls, and ends at one that does something new instead."""
 
-    recent: dict[str, Streak] = field(default_factory=dict)
+    recent: dict[str, Streak] = field(default_factory=dict)  # the latest last
     turn: int = 0
     has_news: bool = False  # in this turn
+    last_news: int = 0  # the latest earlier turn that had any
+    has_repeats: bool = False
     longest: int = 0  # of those that this turn added to
     longest_name: str = ""
 
     def length_with(self, key: str) -> int:
         """A call counts once in a turn, however often the turn makes it."""
-        streak = self.recent.get(key)
-        return 1 if streak is None else streak.length + (streak.turn != self.turn)
+        if (streak := self.recent.get(key)) is None or streak.turn < self.last_news:
+            return 1
+        return streak.length + (streak.turn != self.turn)
 
     def add(self, key: str, name: str) -> None:
-        self.has_news |= key not in self.recent
         length = self.length_with(key)
+        self.has_news |= self.recent.pop(key, None) is None
+        self.has_repeats |= length > 1
         self.recent[key] = Streak(self.turn, length)
         if length > self.longest:
             self.longest, self.longest_name = length, name
 
     def next_turn(self) -> None:
-        for key, streak in list(self.recent.items()):
-            if streak.turn <= self.turn - _LONGEST_CYCLE:
-                del self.recent[key]
-            elif self.has_news and streak.turn != self.turn:
-                streak.length = 0
+        recent = self.recent
+        while recent and recent[oldest := next(iter(recent))].turn <= self.turn - _LONGEST_CYCLE:
+            del recent[oldest]
+        if self.has_news:
+            self.last_news = self.turn
         self.turn, self.has_news, self.longest = self.turn + 1, False, 0
 
 

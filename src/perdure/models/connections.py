@@ -6,14 +6,42 @@ import os
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 
 _pools: dict[asyncio.AbstractEventLoop, tuple[aiohttp.TCPConnector, AsyncGenerator[None, None]]] = {}
 _inherited: list[object] = []
 
 idle_since: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # by protocol, for connections that were pooled
+
+
+class _Protocol(ResponseHandler):
+    """aiohttp runs its parser again for each event that is read. Once for each arrival of bytes, or pause, will do."""
+
+    _may_hold_input = False
+
+    def data_received(self, data: bytes) -> None:
+        self._may_hold_input |= bool(data)
+        super().data_received(data)
+
+    def pause_reading(self) -> None:
+        self._may_hold_input = True
+        super().pause_reading()
+
+    def resume_reading(self, *arguments: Any, **options: Any) -> None:
+        if self._may_hold_input:
+            self._may_hold_input = False
+            super().resume_reading(*arguments, **options)
+
+
+class _Pool(aiohttp.TCPConnector):
+    def __init__(self) -> None:
+        super().__init__(limit=_most_connections(), keepalive_timeout=50)
+        self._factory = partial[ResponseHandler](_Protocol, loop=asyncio.get_running_loop())
 
 
 async def pool_of(loop: asyncio.AbstractEventLoop) -> aiohttp.TCPConnector:
@@ -34,7 +62,7 @@ async def _open_pool() -> tuple[aiohttp.TCPConnector, AsyncGenerator[None, None]
         if other.is_closed():
             _close_pool(other)
     loop = asyncio.get_running_loop()
-    connector = aiohttp.TCPConnector(limit=_most_connections(), keepalive_timeout=50)
+    connector = _Pool()
     pool = _pools[loop] = connector, _close_with_loop(loop, connector)
     await anext(pool[1])
     return pool

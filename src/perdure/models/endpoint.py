@@ -1,8 +1,9 @@
 """Posting to one address.
 
 aiohttp connects, pools, tunnels and parses. Its `ClientSession` is left out: building each request anew, with cookies,
-tracing and a task for the body, takes 60% more time for a bare exchange. Three of the calls made here instead are
-undocumented, so pyproject.toml allows one minor release of aiohttp, and CI tests its first and its latest.
+tracing and a task for the body, takes 60% more time for a bare exchange. Some of the calls made here and in
+`connections` are undocumented, so pyproject.toml allows one minor release of aiohttp, and CI tests its first and its
+latest.
 """
 
 import asyncio
@@ -24,10 +25,11 @@ from yarl import URL
 from perdure.models.connections import idle_since, pool_of
 from perdure.models.deadline import Deadline
 from perdure.types.errors import ModelError
+from perdure.types.text import clean
 
 _CONNECT_TIMEOUT = 30.0
 _MAX_REDIRECTS = 3
-_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+: [^\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]*", re.ASCII)
+_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+: [^\x00-\x08\x0a-\x1f\x7f]*", re.ASCII)
 
 NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, aiohttp.EofStream, OSError)
 _LOST = (aiohttp.ClientConnectionError, aiohttp.EofStream, OSError)
@@ -163,7 +165,7 @@ class Endpoint:
 
 def _lines(headers: Mapping[str, str]) -> bytes:
     for name, value in headers.items():
-        if not _HEADER.fullmatch(f"{name}: {value}") or ":" in name:
+        if not _HEADER.fullmatch(line := f"{name}: {value}") or ":" in name or clean(line) != line:
             raise ModelError(f"the header {name!r} has characters that no header may have.")
     return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
 

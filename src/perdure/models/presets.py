@@ -1,14 +1,14 @@
 """Where each provider is and how it departs from its protocol, as data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from msgspec import Struct, field
 
 from perdure.models.media import IMAGES, PDF
 
 
-@dataclass(frozen=True, slots=True)
-class Service:
+class Service(Struct, frozen=True):
     url: str  # empty where every customer has their own
     url_variables: tuple[str, ...]
     key_variables: tuple[str, ...]
@@ -24,8 +24,7 @@ class Service:
     cloud: Literal["bedrock", "vertex"] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class ChatService(Service):
+class ChatService(Service, frozen=True):
     """A server of OpenAI's Chat Completions protocol."""
 
     new_limit_models: str = r"(?!)"  # a pattern for those that take max_completion_tokens, and not max_tokens

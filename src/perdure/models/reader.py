@@ -153,7 +153,7 @@ def count(usage: object, *path: str) -> int:
         if not isinstance(usage, dict):
             return 0
         usage = usage.get(key)
-    return int(usage) if isinstance(usage, (int, float)) and 0 < usage < 1e12 else 0
+    return int(usage) if usage and isinstance(usage, (int, float)) and 0 < usage < 1e12 else 0
 
 
 def dollars(usage: object) -> float | None:

@@ -24,7 +24,7 @@ _ALSO_ASKED_FOR = ("<thinking>", "<thought>", "<reasoning>")  # by programs, whi
 _OPENING = re.compile("|".join(map(re.escape, CLOSINGS)))
 _MOST_BLANKS = 100  # before a tag
 # Where the template opened the block, the reply has only its end. In prose, a blank or a quote comes before the tag.
-_UNOPENED = re.compile(r"(?<![ `'\"])</think>(?=\n)|(?<=\n)</think>")
+_UNOPENED = r"(?<![ `'\"])</think>(?=\n)|(?<=\n)</think>"
 
 
 class ThoughtSplitter:
@@ -88,11 +88,13 @@ class ThoughtSplitter:
 
 def with_thoughts_apart(reply: ModelReply, request: ModelRequest) -> ModelReply:
     parts = reply.message.parts
+    if TextPart not in map(type, parts):
+        return reply
     place = next((index for index, part in enumerate(parts) if type(part) is TextPart and part.text), None)
     if place is None or not isinstance(first := parts[place], TextPart):
         return reply
     text = first.text
-    if "</think>" in text and (end := _UNOPENED.search(text)):
+    if "</think>" in text and (end := re.search(_UNOPENED, text)):
         is_quoted = THINK in text[: end.start()] or text.count("```", 0, end.start()) % 2
         if not (is_quoted or ReasoningPart in map(type, parts) or _mentions(request, "</think>")):
             text = THINK + text

@@ -4,12 +4,12 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import tzinfo
 from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from perdure.engine.core.scope import Program, Runnable
 from perdure.engine.core.services import Clock, Services
@@ -68,8 +68,7 @@ class Schedule:
         return f"<Schedule {self.name}: {self.internal.timing}>"
 
 
-@dataclass(frozen=True)
-class Timetable:
+class Timetable(Struct, frozen=True):
     """A schedule, as workers and servers keep it."""
 
     name: str

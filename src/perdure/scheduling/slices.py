@@ -6,7 +6,8 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from perdure.engine.core.scope import Caller, Program
 from perdure.engine.sessions.execution import DepsError

@@ -1,7 +1,8 @@
 """When a schedule ticks. Times are in milliseconds, and do not depend on who asks, so all workers agree on them."""
 
-from dataclasses import dataclass
 from datetime import UTC, timedelta, tzinfo
+
+from msgspec import Struct
 
 from perdure.types.errors import ConfigError
 from perdure.types.text import now_ms
@@ -10,8 +11,7 @@ from perdure.types.time import duration_ms, time_ms, to_datetime
 _EXAMPLE = 'Give the minute, hour, day, month and weekday, such as "0 3 * * *", or give a timedelta.'
 
 
-@dataclass(frozen=True)
-class Interval:
+class Interval(Struct, frozen=True):
     ms: int
 
     def after(self, ms: int) -> int:
@@ -21,8 +21,7 @@ class Interval:
         return f"every {timedelta(milliseconds=self.ms)}"
 
 
-@dataclass(frozen=True)
-class Cron:
+class Cron(Struct, frozen=True):
     expression: str
     zone: tzinfo
 

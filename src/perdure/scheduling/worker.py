@@ -4,8 +4,9 @@ import asyncio
 import contextvars
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Self
+
+from msgspec import Struct
 
 from perdure.engine.core.scope import Program, Runnable
 from perdure.engine.sessions.host import Host
@@ -34,8 +35,7 @@ def programs_by_name(given: Iterable[Runnable[Any, Any]], where: str) -> dict[st
     return found
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Struct, frozen=True):
     max_runs: int
     share_by: str | None
     slice_seconds: float

@@ -8,9 +8,10 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
 
 from perdure.engine.core.scope import Caller, Program, Runnable
 from perdure.engine.flows.program import WorkflowProgram

@@ -10,7 +10,7 @@ import msgspec
 
 from perdure.types.metadata import MAX_METADATA_KEYS
 
-_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
+_NAME = r"[A-Za-z0-9_.:-]{1,64}"
 
 
 def labels(metadata: Mapping[str, Any]) -> list[str]:
@@ -27,10 +27,10 @@ def tags(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 
 def tag_key(key: str) -> str:
-    return key if _NAME.fullmatch(key) else f"#{labels({key: None})[0]}"
+    return key if re.fullmatch(_NAME, key) else f"#{labels({key: None})[0]}"
 
 
 def _tag_value(key: str, value: Any) -> str:
     text = msgspec.json.encode(value).decode()
-    is_name = _NAME.fullmatch(value if isinstance(value, str) else text) and key != "title"  # which quotes a prompt
+    is_name = re.fullmatch(_NAME, value if isinstance(value, str) else text) and key != "title"  # which quotes a prompt
     return text if is_name else f"#{labels({key: value})[0]}"

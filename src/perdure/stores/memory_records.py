@@ -31,7 +31,7 @@ class Records:
     """The store calls it under its own lock."""
 
     def __init__(self) -> None:
-        self._pending: list[tuple[SessionInfo, Mapping[str, Any], Sequence[Entry], int | None]] = []
+        self._pending: list[tuple[SessionInfo, Mapping[str, Any], list[Entry], int | None]] = []
         self._runs: dict[str, list[_Run]] = defaultdict(list)  # by session
         self._numbers = count(1)
         self._requests: list[tuple[Request, str, dict[str, str]]] = []  # each with its agent and tags
@@ -39,8 +39,11 @@ class Records:
 
     def add(self, info: SessionInfo, metadata: Mapping[str, Any], entries: Sequence[Entry], head: int | None) -> None:
         """`metadata` is the outermost session's, and `head` is None for the entries that a session is created with."""
-        if entries:
-            self._pending.append((info, metadata, tuple(entries), head))
+        last = self._pending[-1] if self._pending else None
+        if last and last[3] is not None and last[1] is metadata and last[0].id == info.id:
+            last[2].extend(entries)
+        elif entries:
+            self._pending.append((info, metadata, list(entries), head))
 
     def forget(self, session_ids: Iterable[str]) -> None:
         self._catch_up()

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from asyncio import _get_running_loop as running_loop_or_none
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -9,13 +10,6 @@ from typing import Generic, TypeVar
 from perdure.ports.store import Change
 
 T = TypeVar("T")
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
 
 
 class Watchers(Generic[T]):
@@ -63,7 +57,7 @@ class Watchers(Generic[T]):
     def notify(self, session_id: str, news: T) -> None:
         """Safe from any thread."""
         for notify, loop in self._by_session.get(session_id, {}).items():
-            if loop is _running_loop():
+            if loop is running_loop_or_none():
                 notify(news)
             else:
                 with suppress(RuntimeError):  # the loop has closed

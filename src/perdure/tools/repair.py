@@ -14,7 +14,7 @@ from perdure.types.text import clean_json
 Schema = dict[str, Any]
 
 _KINDS: dict[type, str] = {dict: "object", list: "array", str: "string", type(None): "null"}
-_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.S)
+_STRING = r'"(?:[^"\\]|\\.)*+"?'
 _ESCAPES = str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t"})
 _MAX_DEPTH = 64
 _MAX_ENCODINGS = 3  # one inside another
@@ -111,7 +111,7 @@ def _decoded(text: str, options: list[Schema]) -> Any:
     value: Any = text
     for _ in range(_MAX_ENCODINGS):
         try:
-            value = msgspec.json.decode(_STRING.sub(_with_controls_escaped, value))
+            value = msgspec.json.decode(re.sub(_STRING, _with_controls_escaped, value))
         except (ValueError, RecursionError):
             break
         if not isinstance(value, str):

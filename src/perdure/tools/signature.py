@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 _Parameter = inspect.Parameter
-_STYLES: dict[typing.Literal["sphinx", "numpy", "google"], re.Pattern[str]] = {
-    "sphinx": re.compile(r"^\s*:(param|arg|returns?|raises)\b", re.MULTILINE),
-    "numpy": re.compile(r"^\s*\w[\w ]*\n\s*---+$", re.MULTILINE),
-    "google": re.compile(r"^\s*(Args|Arguments|Parameters|Params|Returns|Raises):$", re.MULTILINE),
+_STYLES: dict[typing.Literal["sphinx", "numpy", "google"], str] = {
+    "sphinx": r"(?m)^\s*:(param|arg|returns?|raises)\b",
+    "numpy": r"(?m)^\s*\w[\w ]*\n\s*---+$",
+    "google": r"(?m)^\s*(Args|Arguments|Parameters|Params|Returns|Raises):$",
 }
 
 
@@ -34,13 +34,13 @@ def innermost(function: Any) -> Any:
 def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     """The description, and what the docstring says of each parameter."""
     text = inspect.getdoc(innermost(function)) or ""
-    style = next((name for name, marker in _STYLES.items() if marker.search(text)), None)
-    if style is None:
+    styles = (name for name, marker in _STYLES.items() if re.search(marker, text))
+    if not (":" in text or "---" in text) or (style := next(styles, None)) is None:
         return text, {}
     import griffe
 
     # griffe's Google parser wants a blank line before a section, which people often leave out.
-    text = _STYLES["google"].sub(lambda header: f"\n{header[0]}", text)
+    text = re.sub(_STYLES["google"], lambda header: f"\n{header[0]}", text)
     sections = griffe.Docstring(text).parse(style, warnings=False)
     prose = [section.value.strip() for section in sections if isinstance(section, griffe.DocstringSectionText)]
     listed = [section.value for section in sections if isinstance(section, griffe.DocstringSectionParameters)]

@@ -8,9 +8,9 @@ from typing import Any
 
 from perdure.types.errors import ConfigError
 
-_NOT_IN_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+# A pattern that most runs never need is left for `re` to compile, since that is much of the time of an import.
+_NOT_IN_A_NAME = r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
+_UNSTORABLE = "[\0\ud800-\udfff]"
 
 
 def is_plain(text: str) -> bool:
@@ -20,7 +20,7 @@ def is_plain(text: str) -> bool:
 
 def clean(text: str) -> str:
     """Replace NUL and lone surrogates, which JSON encoders and databases refuse, with U+FFFD."""
-    if is_plain(text) or not _UNSTORABLE.search(text):
+    if is_plain(text) or not re.search(_UNSTORABLE, text):
         return text
     # The round trip joins surrogates that do form a pair.
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").replace("\0", "\ufffd")
@@ -50,7 +50,7 @@ def require_name(value: object, what: str, longest: int = 256) -> str:
     """An id or a key, which is refused and not cleaned, since two that differ must stay apart."""
     if not isinstance(value, str):
         raise ConfigError(f"{what} must be a string, not {type(value).__name__}")
-    if not 0 < len(value) <= longest or _NOT_IN_A_NAME.search(value):
+    if not 0 < len(value) <= longest or (not value.isprintable() and re.search(_NOT_IN_A_NAME, value)):
         raise ConfigError(f"{what} must be 1 to {longest} characters with no control characters, not {value[:80]!r}")
     return value
 

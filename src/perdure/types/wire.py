@@ -15,7 +15,7 @@ from perdure.types.text import clean_json
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Decoder = Callable[[Any, str], T]  # takes the data and the path at which it was found
-_NAMED_FIELD = re.compile(r"(?:missing required|unknown) field `(.*)`")
+_NAMED_FIELD = r"(?:missing required|unknown) field `(.*)`"
 
 
 def convert(data: Any, kind: type[T], root: str) -> T:
@@ -31,7 +31,7 @@ def convert(data: Any, kind: type[T], root: str) -> T:
 def decode_error(error: msgspec.DecodeError, root: str) -> DecodeError:
     problem, _, where = str(error).partition(" - at ")
     path = where.rpartition("`$")[2].rstrip("`")
-    if named := _NAMED_FIELD.search(problem):
+    if named := re.search(_NAMED_FIELD, problem):
         path = f"{path}.{named[1]}"
     return DecodeError(path.lstrip(".") or root, problem[0].lower() + problem[1:])
 
@@ -40,7 +40,7 @@ def require_json(value: Any, what: str, depth: int = 0) -> None:
     """Refuse a value that would not come back from a store as the JSON that it went in as."""
     if depth > MAX_NESTING:
         raise ConfigError(f"{what} is nested more than {MAX_NESTING} levels deep; flatten it")
-    if isinstance(value, str):
+    if isinstance(value, str) or (type(value) is int and value.bit_length() <= MAX_INT_BITS):
         return
     if isinstance(value, dict):
         for key, item in value.items():

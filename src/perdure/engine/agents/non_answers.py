@@ -17,13 +17,11 @@ _REMINDERS = {
     "cut": "Your reply reached its output limit before it said anything. Think less, and give your answer.",
 }
 # How the common families of open models begin a call.
-_CALL_TEXT = re.compile(
-    r"""(<(\w+:)?tool_calls?>|<\|tool_call\|>|<\|python_tag\|>|<function_calls?>|<TOOLCALL>)\s*([\[{<]|[\w.-]+\s*[<(])
+_CALL_TEXT = r"""(?x)
+    (<(\w+:)?tool_calls?>|<\|tool_call\|>|<\|python_tag\|>|<function_calls?>|<TOOLCALL>)\s*([\[{<]|[\w.-]+\s*[<(])
     |\[TOOL_CALLS\]\s*(\[|[\w.-]+(\[ARGS\])?\{)|<function=[\w.-]+>|<[|｜]tool[_▁]calls?[_▁](section_)?(begin|start)[|｜]>
-    |<\|channel\|>commentary\ to=|functools\[\{""",
-    re.X,
-)
-_PYTHON_CALL = re.compile(r"(?:```tool_code\s+(?:print\()?(?:default_api\.)?|\[)([\w.-]+)\(")
+    |<\|channel\|>commentary\ to=|functools\[\{"""
+_PYTHON_CALL = r"(?:```tool_code\s+(?:print\()?(?:default_api\.)?|\[)([\w.-]+)\("
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 
 
@@ -55,12 +53,12 @@ def _is_call(answer: str, tools: Collection[str], *, may_be_json: bool) -> bool:
     """Whether the whole reply is a call. One that an answer quotes is not."""
     text = answer.strip()
     if text.startswith("```tool_code") or (text.startswith("[") and text.endswith(")]")):  # written as Python
-        return (found := _PYTHON_CALL.match(text)) is not None and found[1] in tools
+        return (found := re.match(_PYTHON_CALL, text)) is not None and found[1] in tools
     if text.startswith("```") and text.endswith("```"):
         text = enclosed(text)
     if not (tools and text.endswith((">", "}", "]", ")"))):
         return False
-    if _CALL_TEXT.match(text):
+    if re.match(_CALL_TEXT, text):
         return not (may_be_json and ANSWER_TOOL in text and not any(f'"{name}"' in text for name in tools))
     if may_be_json or not text.startswith(("[", "{")):
         return False

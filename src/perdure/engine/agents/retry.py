@@ -21,33 +21,31 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
 async def reply_from(model: Model, request: ModelRequest, scope: RunScope, live: Live | None) -> ModelReply:
     """With `live`, the retries are shown there, and so are the deltas unless a guard must see the reply first."""
     on_failed_attempt.set(lambda usage: scope.log.stage(AttemptFailed((scope.budget.priced(usage),))))
+    shown = live if scope.program.hooks.on_output is None else None
     try:
-        return await _with_retries(
-            model, request, scope.ctx.config.max_retries, live, scope.program.hooks.on_output is not None
-        )
+        for attempt in count(1):
+            try:
+                return await _attempt(model, request, shown)
+            except ModelError as error:
+                if not error.retryable or attempt > scope.ctx.config.max_retries:
+                    if attempt > 1:
+                        error.args = (f"{error} (gave up after {attempt} attempts)",)
+                    raise
+                delay = _announce_retry(model, error, attempt, live)
+            await asyncio.sleep(delay)
+        raise AssertionError("unreachable")
     finally:
         on_failed_attempt.set(None)
 
 
-async def _with_retries(
-    model: Model, request: ModelRequest, retries: int, live: Live | None, is_held: bool
-) -> ModelReply:
-    for attempt in count(1):
-        try:
-            return await _attempt(model, request, None if is_held else live)
-        except ModelError as error:
-            if not error.retryable or attempt > retries:
-                if attempt > 1:
-                    error.args = (f"{error} (gave up after {attempt} attempts)",)
-                raise
-            backoff = min(_FIRST_DELAY * 2 ** min(attempt - 1, 10), _LONGEST_DELAY) * random.uniform(0.5, 1)
-            delay = backoff if error.retry_after is None else error.retry_after
-            retrying(model, retry := ModelRetry(str(error), attempt, delay), error)
-            if live is not None:
-                live.start_reply()
-                live.emit(retry)
-        await asyncio.sleep(delay)
-    raise AssertionError("unreachable")
+def _announce_retry(model: Model, error: ModelError, attempt: int, live: Live | None) -> float:
+    backoff = min(_FIRST_DELAY * 2 ** min(attempt - 1, 10), _LONGEST_DELAY) * random.uniform(0.5, 1)
+    delay = backoff if error.retry_after is None else error.retry_after
+    retrying(model, retry := ModelRetry(str(error), attempt, delay), error)
+    if live is not None:
+        live.start_reply()
+        live.emit(retry)
+    return delay
 
 
 async def _attempt(model: Model, request: ModelRequest, live: Live | None) -> ModelReply:

@@ -56,7 +56,8 @@ class AgentStretch:
 
     @property
     def config(self) -> TurnConfig:
-        offered = self.state.has_cuts, self.state.found, self.state.withheld
+        state = self.state
+        offered = state.has_cuts, state.found, state.withheld
         if self._config is None or self._config_is_for != offered:
             self._config_is_for = offered
             edits = edits_of(self.scope.services.edits, self.log.session_id)
@@ -126,8 +127,9 @@ class AgentStretch:
         call = self.state.calls[result.call_id]
         if self._denials and (denial := self._denials.pop(result.call_id, None)):
             self.log.stage(denial)
-        if (times := self.scope.run.streaks.length_with(key_of(call.part.arguments, call.started, result))) >= _TOLD_AT:
-            result = replace(result, times_alike=times)
+        if (streaks := self.scope.run.streaks).has_repeats:
+            times = streaks.length_with(key_of(call.part.arguments, call.started, result))
+            result = replace(result, times_alike=times) if times >= _TOLD_AT else result
         if len(result.content) <= (room := self.room_for(result.content)):
             return result
         cut = head_and_tail(result.content, room, (self.state.head + 1, 0))

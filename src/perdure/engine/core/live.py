@@ -72,6 +72,8 @@ class Live:
         `context` is that of the run, if it is running here.
         """
         match entry:
+            case e.ToolStarted() | e.ToolFinished():  # the commonest, which change nothing here
+                pass
             case e.ModelReplied():
                 if not (context and self.text) and (delta := unseen_text(entry, self.source, "".join(self.text))):
                     self.send(delta)

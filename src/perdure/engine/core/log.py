@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from msgspec.structs import replace
 
-from perdure.engine.core.metrics import count_entry
+from perdure.engine.core.metrics import count_entries
 from perdure.engine.core.services import Clock
-from perdure.engine.core.tracing import log_entry
+from perdure.engine.core.tracing import log_entries
 from perdure.journal import codec, snapshot
 from perdure.journal.apply import apply
 from perdure.journal.due import Due, Inbox, next_due
@@ -23,6 +23,7 @@ from perdure.types.errors import StoreError
 T = TypeVar("T")
 PAGE = 200  # entries read at a time
 _SNAPSHOT_EVERY = 200
+_SYNCED = frozenset({*get_args(Ending), BackgroundStarted})
 _MOST_SAVED = 8_000  # bytes; more is not worth writing twice
 _MOST_KEPT = 1_000  # entries of an agent's run; a workflow needs all of its own for a replay
 
@@ -271,9 +272,9 @@ class Log:
             state.status,
             state.counters.total_tokens,
             self._taken,
-            self._snapshot_if_due(),
-            any(map(_must_outlast_power_cut, entries)),
-            self.due,
+            self._snapshot_if_due() if state.window.generation else None,
+            _must_outlast_power_cut(entries),
+            next_due(state, self.inbox, self.clock.now_ms()),
             self._inbox_version,
         )
         self._staged, self._taken = [], []
@@ -281,11 +282,11 @@ class Log:
         self._stored_due = commit.due
         if inbox_version != self._inbox_version:
             self.note_inbox_change()
+        log_entries(self.session_id, entries)
+        count_entries(state.run, entries)
         for entry in entries:
             self.stored += 1
             _keep(self._latest, entry, state)
-            log_entry(self.session_id, entry)
-            count_entry(state.run.agent if state.run else "", entry)
             self._publish(self.stored, entry)
         if commit.taken:
             self._inbox_is_known()
@@ -293,9 +294,7 @@ class Log:
     def _snapshot_if_due(self) -> bytes | None:
         """A snapshot saves reading the entries that the window has left behind, so it waits until there are many."""
         state = self.state
-        if not state.window.generation or state.head - self._snapshot_at < max(
-            _SNAPSHOT_EVERY, len(state.window.slots)
-        ):
+        if state.head - self._snapshot_at < max(_SNAPSHOT_EVERY, len(state.window.slots)):
             return None
         self._snapshot_at = state.head
         return snapshot.take(state)
@@ -307,5 +306,5 @@ def _keep(latest: list[Entry], entry: Entry, state: Transcript) -> None:
     latest.append(entry)
 
 
-def _must_outlast_power_cut(entry: Entry) -> bool:
-    return not entry.repeatable if type(entry) is ToolStarted else isinstance(entry, Ending | BackgroundStarted)
+def _must_outlast_power_cut(entries: list[Entry]) -> bool:
+    return any(not entry.repeatable if type(entry) is ToolStarted else type(entry) in _SYNCED for entry in entries)

@@ -11,11 +11,13 @@ from functools import cache, partial
 from typing import Any
 
 from perdure.journal import entries as e
+from perdure.journal.transcript import RunState
 from perdure.ports.operations import Backlog
 from perdure.ports.store import Store
 from perdure.types.errors import AgentError
 from perdure.types.text import now_ms
 
+_METRICS = "opentelemetry.metrics"
 _READ_SECONDS = 3  # that a collection waits for a store
 _REUSE_SECONDS = 0.05  # so that the gauges of one collection share one reading
 _stores: weakref.WeakSet[Store] = weakref.WeakSet()
@@ -24,17 +26,22 @@ _stores: weakref.WeakSet[Store] = weakref.WeakSet()
 def observe(store: Store) -> None:
     """Report what waits in this store, until `stop_observing`."""
     _stores.add(store)
-    _instruments()
+    if _METRICS in sys.modules:
+        _made_once()
 
 
 def stop_observing(store: Store) -> None:
     _stores.discard(store)
 
 
-def count_entry(agent: str, entry: e.Entry) -> None:
-    """For each entry that this process has stored."""
-    if (instruments := _instruments()) is None:
-        return
+def count_entries(run: RunState | None, entries: Iterable[e.Entry]) -> None:
+    """For each commit that this process has made."""
+    if _METRICS in sys.modules:
+        for entry in entries:
+            _count(_made_once(), run.agent if run else "", entry)
+
+
+def _count(instruments: "_Instruments", agent: str, entry: e.Entry) -> None:
     labels = {"gen_ai.agent.name": agent}
     if type(entry) is e.RunEnded:
         limit = {"perdure.limit": entry.limit} if entry.limit else {}
@@ -87,10 +94,6 @@ _GAUGES: list[tuple[str, str, str, Callable[[Backlog], dict[str, float]]]] = [
     ("perdure.outcomes.unsettled", "{call}", "Unknown outcomes that nobody has settled", lambda one: {"": one.unknown}),
 ]
 _made_once = cache(_Instruments)
-
-
-def _instruments() -> _Instruments | None:
-    return _made_once() if "opentelemetry.metrics" in sys.modules else None
 
 
 def _read_stores() -> dict[str, Backlog]:

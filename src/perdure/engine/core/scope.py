@@ -6,10 +6,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 from typing_extensions import TypeVar
 
 from perdure.context import AgentContext
@@ -95,8 +94,7 @@ class Runnable(Generic[Output, Deps]):
     internal: Program
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Caller:
+class Caller(Struct, frozen=True, eq=False):
     """What one caller brings to the runs that it sends or resumes, and to no others."""
 
     program: Program

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from perdure.ports.store import Store
@@ -39,10 +40,14 @@ class Services:
 
     def __post_init__(self) -> None:
         self.slots = asyncio.Semaphore(self.max_runs) if self.max_runs else None
-        self.suspect_slot = asyncio.Lock()  # for runs that may be killing their process
         self.is_closing = False
         self.on_close: set[Callable[[], None]] = set()  # what stops each worker
         self.tasks: set[asyncio.Task[Any]] = set()
+
+    @cached_property
+    def suspect_slot(self) -> asyncio.Lock:
+        """For runs that may be killing their process."""
+        return asyncio.Lock()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Start work that a closing runtime waits for."""

@@ -92,12 +92,14 @@ def log_tool_error(session_id: str, call_id: str, name: str, error: BaseExceptio
         _log(logging.WARNING, session_id, "%s to %.66r raised an exception", call_id, name, error=error)
 
 
-def log_entry(session_id: str, entry: e.Entry) -> None:
+def log_entries(session_id: str, entries: list[e.Entry]) -> None:
     """The names of tools are quoted and cut, since a model may have made one up."""
-    if type(entry) is e.ToolFinished and entry.outcome == "unknown":
-        _log(logging.WARNING, session_id, "the outcome of %s to %.66r is unknown", entry.call_id, entry.name)
-    elif _logger.isEnabledFor(logging.INFO) and (line := _line_for(entry)):
-        _log(line[0], session_id, *line[1:])
+    is_verbose = _logger.isEnabledFor(logging.INFO)
+    for entry in entries:
+        if type(entry) is e.ToolFinished and entry.outcome == "unknown":
+            _log(logging.WARNING, session_id, "the outcome of %s to %.66r is unknown", entry.call_id, entry.name)
+        elif is_verbose and (line := _line_for(entry)):
+            _log(line[0], session_id, *line[1:])
 
 
 def _line_for(entry: e.Entry) -> tuple[Any, ...]:

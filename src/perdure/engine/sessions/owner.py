@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from enum import Enum
+from enum import StrEnum
 from functools import cached_property
 from typing import Protocol
 
@@ -34,7 +34,7 @@ from perdure.types.lifecycle import AgentState
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
 
 
-class State(Enum):
+class State(StrEnum):
     IDLE = "has no task, and no lease"
     FOLLOWING = "reads what others write, and waits for work that it may do"
     ACQUIRING = "asks for the lease"

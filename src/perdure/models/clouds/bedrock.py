@@ -11,22 +11,22 @@ from urllib.parse import SplitResult
 from perdure.models.options import check_place, from_environment
 from perdure.types.errors import ModelError, describe, missing_extra
 
-_PROFILE = re.compile(r"arn:|(global|us|us-gov|eu|apac|jp|au|ca|in)\.")  # only the runtime host serves these
-_HOST = re.compile(r"bedrock-(?:mantle|runtime|runtime-fips)\.([a-z0-9-]+)\.")
+_PROFILE = r"arn:|(global|us|us-gov|eu|apac|jp|au|ca|in)\."  # only the runtime host serves these
+_HOST = r"bedrock-(?:mantle|runtime|runtime-fips)\.([a-z0-9-]+)\."
 
 
 class Bedrock:
     remedy = "Check the AWS credentials and what they may do, or set AWS_BEARER_TOKEN_BEDROCK."
 
     def __init__(self, model: str, region: str | None) -> None:
-        self._is_runtime = bool(_PROFILE.match(model))
+        self._is_runtime = bool(re.match(_PROFILE, model))
         self._region = region
         self._lock = threading.Lock()  # a botocore session is not safe for threads
 
     def locate(self, address: SplitResult) -> SplitResult:
         if address.netloc:
             self._is_runtime = "bedrock-runtime" in address.netloc
-            self._region = self._region or ((host := _HOST.search(address.netloc)) and host[1]) or None
+            self._region = self._region or ((host := re.search(_HOST, address.netloc)) and host[1]) or None
             return address
         if not self._is_runtime:
             return address._replace(scheme="https", netloc=f"bedrock-mantle.{self._find_region()}.api.aws")

@@ -1,8 +1,9 @@
 """The model, and its requests."""
 
 import re
-from dataclasses import replace
 from typing import Unpack
+
+from msgspec.structs import replace
 
 from perdure.models.concessions import Refused
 from perdure.models.hosted import HostedModel
