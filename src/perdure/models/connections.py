@@ -41,7 +41,8 @@ class _Protocol(ResponseHandler):
 class _Pool(aiohttp.TCPConnector):
     def __init__(self) -> None:
         super().__init__(limit=_most_connections(), keepalive_timeout=50)
-        self._factory = partial[ResponseHandler](_Protocol, loop=asyncio.get_running_loop())
+        protocol: type[ResponseHandler] = _Protocol
+        self._factory = partial(protocol, loop=asyncio.get_running_loop())
 
 
 async def pool_of(loop: asyncio.AbstractEventLoop) -> aiohttp.TCPConnector:
