@@ -1,12 +1,17 @@
 import asyncio
 import inspect
+import json
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
+from perdure.journal import codec
 from perdure.journal import entries as e
 from perdure.ports.store import Commit, NewSession, SessionInfo
 from perdure.types.messages import Message
 from tests.support import postgres
+
+SAMPLES = Path(__file__).parent / "samples"
 
 
 def new(session_id, entries=(), inbox=None, agent="agent", due=None, **info):
@@ -40,6 +45,24 @@ def sql(url, statement):
         return postgres.sql(url, statement)
     with closing(sqlite3.connect(url.removeprefix("sqlite:///"), isolation_level=None)) as db:
         return db.execute(statement).fetchall()
+
+
+def load_sample(url, version):
+    kind = url.partition(":")[0]
+    dump = (SAMPLES / f"format-{version}.{kind}.sql").read_text(encoding="utf-8")
+    if kind == "sqlite":
+        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as db:
+            db.executescript(dump)
+    else:
+        sql(url, dump)
+    return url
+
+
+def types_read_whole(url):
+    """The types of the stored entries, once each has been seen to decode with nothing dropped."""
+    bodies = [body for (body,) in sql(url, "SELECT body FROM entries UNION ALL SELECT body FROM inbox")]
+    assert [json.loads(codec.to_json(codec.decode(body))) for body in bodies] == list(map(json.loads, bodies))
+    return {json.loads(body)["type"] for body in bodies}
 
 
 async def eventually(check, seconds=30):

@@ -20,7 +20,7 @@ from perdure.types.text import now_ms
 from tests.stores import first_release
 from tests.stores.first_release import clerk
 from tests.stores.helpers import commit, leased, new, notes, sql, steer
-from tests.stores.test_format import sample  # noqa: F401
+from tests.stores.test_format_1 import sample  # noqa: F401
 from tests.stores.test_processes import program
 from tests.support.needs import ROOT
 

@@ -9,7 +9,7 @@ from perdure.ports.operations import RunQuery
 from perdure.ports.store import DUE_WORK
 from perdure.stores.postgres import notifier
 from tests.stores.helpers import eventually, new, prompt
-from tests.stores.test_format import sample  # noqa: F401
+from tests.stores.test_format_1 import sample  # noqa: F401
 from tests.support.chat_server import call
 from tests.support.pgbouncer import pgbouncer
 

@@ -64,6 +64,7 @@ async def export(store: Store, session_id: str) -> str:
         tail = await store.tail(info.id, 0)
         lines.append(_Line(session=info))
         lines += [_Line(entry=Raw(codec.encode(entry, media))) for entry in tail.entries]
+        lines += [_Line(entry=Raw(line)) for line in (tail.staged or "").encode().splitlines()]  # of a crashed step
         lines += [_Line(inbox=key, entry=Raw(codec.encode(item, media))) for key, item in tail.inbox.items()]
         family += reversed(await store.sessions(Query(parent=info.id, limit=2**31 - 1)))
     lines += [_Line(media=base64.b64encode(data).decode()) for data in media.values()]

@@ -1,16 +1,10 @@
 """Stores that format 1 wrote, as SQL dumps, and its export. If this fails, the change needs a migration."""
 
-import json
-import sqlite3
-from contextlib import closing
-from pathlib import Path
-
 import pytest
 from pydantic import BaseModel
 
 from perdure import Agent, AgentContext, Runtime, tool
-from perdure.journal import codec
-from tests.stores.helpers import sql
+from tests.stores.helpers import SAMPLES, load_sample, types_read_whole
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(16))
 TYPES = {
@@ -41,20 +35,11 @@ def sample_agent(model):
 
 @pytest.fixture
 def sample(store_url):
-    kind = store_url.partition(":")[0]
-    dump = (Path(__file__).parent / f"samples/format-1.{kind}.sql").read_text(encoding="utf-8")
-    if kind == "sqlite":
-        with closing(sqlite3.connect(store_url.removeprefix("sqlite:///"))) as db:
-            db.executescript(dump)
-    else:
-        sql(store_url, dump)
-    return store_url
+    return load_sample(store_url, 1)
 
 
 async def test_every_entry_is_read_with_nothing_dropped(sample):
-    bodies = [body for (body,) in sql(sample, "SELECT body FROM entries UNION ALL SELECT body FROM inbox")]
-    assert {json.loads(body)["type"] for body in bodies} == {*TYPES, "interrupt"}
-    assert [json.loads(codec.to_json(codec.decode(body))) for body in bodies] == list(map(json.loads, bodies))
+    assert types_read_whole(sample) == {*TYPES, "interrupt"}
 
 
 async def test_the_session_is_found_as_it_was_left_and_carries_on(sample, serve):
@@ -63,7 +48,7 @@ async def test_the_session_is_found_as_it_was_left_and_carries_on(sample, serve)
 
 async def test_its_export_is_imported_and_carries_on(store_url, serve):
     async with Runtime(store_url) as runtime:
-        await runtime.import_session((Path(__file__).parent / "samples/format-1.export.jsonl").read_bytes())
+        await runtime.import_session((SAMPLES / "format-1.export.jsonl").read_bytes())
     await carry_on(store_url, serve)
 
 
