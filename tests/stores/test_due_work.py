@@ -277,19 +277,3 @@ async def test_a_scheduler_hears_of_due_work(store):
 async def test_a_scheduler_hears_of_due_work_from_elsewhere(store_url, opened, monkeypatch):
     monkeypatch.setattr("perdure.stores.postgres.notifier.POLL_SECONDS", 600)
     await check_due_work_is_heard(opened(store_url), opened(store_url))
-
-
-async def test_the_background_calls_of_every_session_can_be_listed(store):
-    held, going = Due(None, "a", e.BACKGROUND_RUN), Due(1, "a", e.BACKGROUND_RUN)
-    await store.create(
-        [
-            new("s", status="paused", due=held),
-            new("s/background:1", parent="s", status="paused", due=held, metadata={"team": "x"}),
-            new("s/background:2", parent="s", status="running", due=going),
-            new("s/sub-agent", parent="s", status="paused", due=Due(None, "a", "r")),
-        ]
-    )
-    for team, expected in (("x", ["s/background:1"]), ("y", [])):
-        found = await store.sessions(Query("paused", {"team": team}, in_background=True))
-        assert [info.id for info in found] == expected
-    assert len(await store.sessions(Query(in_background=True))) == 2

@@ -109,7 +109,7 @@ class RunFollower:
         """The earliest run that a background call has woken while we were here, and that has not been followed."""
         session = self._opened.session
         after = self._searched.setdefault(session.id, session.info.entries)
-        if whose_run.has_had_background(session):
+        if whose_run.may_be_woken_after(session, after):
             for event in [event async for event in session.events(after)]:
                 if type(start := event.data) is RunStarted and start.is_woken and start.run_id not in self._followed:
                     return whose_run.watch(session, start.run_id)

@@ -28,8 +28,10 @@ def is_due(session: Session[Any, Any]) -> bool:
     return (due := owner.log.due) is not None and due.has_come(owner.services.clock.now_ms())
 
 
-def has_had_background(session: Session[Any, Any]) -> bool:
-    return session.internal.owner.log.state.has_background
+def may_be_woken_after(session: Session[Any, Any], seq: int) -> bool:
+    """Whether a background call may have woken a run since that entry. It does not ask the store."""
+    log = session.internal.owner.log
+    return log.state.has_background or log.stored > seq
 
 
 def watch(session: Session[Any, Any], run_id: str) -> Run[Any]:
