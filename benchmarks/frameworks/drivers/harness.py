@@ -121,6 +121,7 @@ async def measure(workload: str, make: Make, url: str) -> dict[str, Any]:
     if workload in ("stream", "paced"):
         count, suffix = (10_000, "") if workload == "stream" else (1_000, "-gap-2")
         run = await make(url, f"stream-{count}{suffix}")
+        gc.collect()
         start_cpu, start_wall, first, deltas = cpu(), time.perf_counter(), 0.0, []
         async for delta in run(False):
             first = first or time.perf_counter()

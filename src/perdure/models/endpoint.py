@@ -29,6 +29,7 @@ from perdure.types.text import clean
 
 _CONNECT_TIMEOUT = 30.0
 _MAX_REDIRECTS = 3
+_WORTH_A_WRITE = 64 << 10  # bytes of a body, from which copying it costs more than a write of its own
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+: [^\x00-\x08\x0a-\x1f\x7f]*", re.ASCII)
 
 NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, aiohttp.EofStream, OSError)
@@ -94,7 +95,7 @@ class Endpoint:
         more = _lines({n: v for n, v in fresh_headers.items() if n not in self._headers}) if fresh_headers else b""
         for _ in range(_MAX_REDIRECTS + 1):
             request, opening = prepared
-            response = await self._send(request, b"%b%d\r\n%b\r\n%b" % (opening, len(body), more, body), deadline)
+            response = await self._send(request, b"%b%d\r\n%b\r\n" % (opening, len(body), more), body, deadline)
             if not 300 <= response.status < 400:
                 return response
             response.release()
@@ -108,7 +109,7 @@ class Endpoint:
                 break
         raise ModelError(f"the server redirects to {location!r}. If that is right, make it the base_url.")
 
-    async def _send(self, request: aiohttp.ClientRequest, message: bytes, deadline: Deadline) -> Response:
+    async def _send(self, request: aiohttp.ClientRequest, preamble: bytes, body: bytes, deadline: Deadline) -> Response:
         """A pooled connection may have died unseen, which is no fault of the server's: a new one is tried at once."""
         may_send_again = True
         while True:
@@ -118,7 +119,8 @@ class Endpoint:
                 if protocol is None or transport is None:
                     raise aiohttp.ServerDisconnectedError
                 protocol.set_response_params(read_until_eof=True, max_field_size=1 << 16)
-                transport.write(message)
+                for piece in (preamble + body,) if len(body) < _WORTH_A_WRITE else (preamble, body):
+                    transport.write(piece)
                 deadline.watch(protocol)
                 head, content = await protocol.read()
                 while head.code < 200:  # an interim response
