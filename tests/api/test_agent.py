@@ -189,6 +189,7 @@ def test_importing_perdure_loads_nothing_heavy_or_bound_to_linux():
     program = "import sys, perdure; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert not loaded & {"pydantic", "rich", "aiohttp", "typer", "griffe", "genai_prices", "resource", "termios", "pty"}
+    assert not loaded & {"cronsim", "jsonschema", "yaml", "pydantic_monty", "botocore", "google.auth", "psycopg"}
 
 
 async def test_a_copy_keeps_what_is_not_replaced(serve):
