@@ -371,3 +371,20 @@ async def test_a_replay_gives_the_recorded_outcome(refund, done):
         with pytest.raises(ReplayError, match="approval"):
             await replay(agent_with(background(refund.function)), session)
     assert len(done) == 1
+
+
+@pytest.mark.parametrize("again", ['clerk {"task": "pay"}', "later"])
+async def test_nothing_in_the_background_repeats_a_call_that_the_chat_has_left_unknown(runtime, done, again):
+    def pay() -> str:
+        done.append("paid")
+        raise UnknownOutcomeError("the bank did not answer")
+
+    @workflow
+    async def later(flow: Flow) -> str:
+        return await flow.call(pay)
+
+    session = await runtime.session(agent_with(pay, background(agent_with(pay, name="clerk")), background(later)))
+    await session.run("pay")
+    await session.run(again)
+    await until(session, lambda: session.pending or outcomes(session))
+    assert (done, [(one.name, one.is_repeat) for one in session.pending]) == (["paid"], [("pay", True)])

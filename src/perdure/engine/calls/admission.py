@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from perdure.engine.calls.children import ProgramTool
 from perdure.engine.core.abandon import abandoned_result, child_of
+from perdure.engine.core.log import Log
 from perdure.engine.core.scope import RunScope
 from perdure.hook_lists import each
 from perdure.hooks import Allow, Ask, Deny, Rewrite, ToolCall
@@ -17,7 +18,7 @@ from perdure.journal.actions import not_run, without_result
 from perdure.journal.cuts import head_and_tail
 from perdure.journal.entries import ApprovalRequested, PendingCall, ToolFinished
 from perdure.journal.repeats import repeated
-from perdure.journal.transcript import Approval, OpenCall, parse_arguments
+from perdure.journal.transcript import Approval, OpenCall, Transcript, parse_arguments
 from perdure.tools.base import Arguments, Tool, schema_digest
 from perdure.tools.threads import call_user
 from perdure.types.errors import ConfigError, ToolError, describe
@@ -132,7 +133,7 @@ async def _ask_or_allow(scope: RunScope, call: OpenCall, tool: Tool, arguments: 
     verdict, arguments = await _verdict(scope, call, tool, arguments)
     if isinstance(verdict, Deny):
         return _denied(call, verdict.reason)
-    if not tool.repeatable and _is_repeat(scope, call, arguments):
+    if not tool.repeatable and await _is_repeat(scope, call, arguments):
         return _request(scope, call, tool, arguments, _REPEAT)
     if isinstance(verdict, Ask):
         return _request(scope, call, tool, arguments, clean(verdict.reason))
@@ -162,12 +163,29 @@ def _request(scope: RunScope, call: OpenCall, tool: Tool, arguments: Arguments, 
     return ApprovalRequested(pending, tool.version, again_for=call_id if is_again else None, schema=schema)
 
 
-def _is_repeat(scope: RunScope, call: OpenCall, arguments: Arguments) -> bool:
-    """Whether the same call has an unknown outcome, here or in a run that this one works for."""
-    unknown = scope.state.unknown
-    if unknown and repeated(unknown, call.part.name, parse_arguments(call.part.arguments), arguments.json):
-        return True
-    return scope.parent is not None and _is_repeat(scope.parent, call, arguments)
+async def _is_repeat(scope: RunScope, call: OpenCall, arguments: Arguments) -> bool:
+    """Whether the same call has an unknown outcome, here or in a session that this one works for."""
+    states = [one.state for one in scope.lineage]
+    if scope.root.run.is_background:
+        states.append(await _conversation_of(scope.root))
+    return any(
+        repeated(state.unknown, call.part.name, parse_arguments(call.part.arguments), arguments.json)
+        for state in states
+        if state.unknown
+    )
+
+
+async def _conversation_of(background: RunScope) -> Transcript:
+    """As it is now, since it goes on meanwhile, perhaps in another process."""
+    services, kept = background.services, background.live.kept
+    if Log not in kept:
+        log = Log(services.store, background.conversation_id, services.clock)
+        if info := await services.store.info(log.session_id):
+            await log.load(info.entries)
+        kept.setdefault(Log, log)
+    conversation: Log = kept[Log]
+    await conversation.catch_up()
+    return conversation.state
 
 
 def _format_1_versions(tool: Tool) -> list[str]:
