@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -12,6 +13,7 @@ from perdure import (
     Flow,
     Hooks,
     Limits,
+    ModelError,
     NotFoundError,
     Rewrite,
     Runtime,
@@ -25,7 +27,7 @@ from perdure import (
 )
 from perdure.testing import ReplayError, ScriptedModel, call, replay
 from perdure.toolsets import ToolSearch
-from tests.background.shop import agent_with, obliging, outcomes, runs_in, settled, until
+from tests.background.shop import OUTCOME, agent_with, obliging, outcomes, runs_in, settled, until
 
 REFUND = 'refund {"order": "A17"}'
 
@@ -388,3 +390,32 @@ async def test_nothing_in_the_background_repeats_a_call_that_the_chat_has_left_u
     await session.run(again)
     await until(session, lambda: session.pending or outcomes(session))
     assert (done, [(one.name, one.is_repeat) for one in session.pending]) == (["paid"], [("pay", True)])
+
+
+@pytest.mark.parametrize("count", [8, 60])
+async def test_outcomes_that_overfill_the_window_are_compacted_as_results_are(runtime, gate, count):
+    async def fetch(page: int) -> str:
+        await gate.wait()
+        return f"page{page} " * 5_000
+
+    async def linger() -> None:
+        gate.set()
+        await until(session, lambda: not session.background)
+
+    def read_on(request):
+        text = "".join(one.text for one in request.messages)
+        if not request.tools:
+            return "A summary."
+        if len(text) > 4 * 6_000:
+            raise ModelError("Too long", "overflow")
+        if request.messages[-1].role == "tool":
+            return request.messages[-1].tool_results[0].content
+        cut = re.search(r'read_result\(id="([\d.]+)"', request.messages[-1].text)
+        return call("read_result", id=cut[1]) if cut else "Summarised."
+
+    calls = [call("fetch", page=page) for page in range(count)]
+    model = ScriptedModel(calls, call("linger"), *[read_on] * 50, context_window=6_000 if count == 8 else 12_000)
+    session = await runtime.session(Agent(model, tools=[background(fetch), linger]))
+    output = await session.run("Fetch them all.")
+    assert output.value.startswith("page" if count == 8 else ("page", "Summarised."))
+    assert all(OUTCOME.search(one.text) for one in session.conversation.messages if one.origin == "tool")

@@ -6,10 +6,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from perdure.journal.cuts import head_and_tail
-from perdure.journal.entries import Ref
+from perdure.journal.entries import TOOL_ORIGIN, Ref
 from perdure.journal.transcript import Transcript
 from perdure.journal.window import Slot, Window
-from perdure.types.messages import Message
+from perdure.types.messages import Message, TextPart
 
 SUMMARY_ORIGIN = "perdure.summary"
 NEW: Ref = (0, 0)  # marks a message that the compaction itself brings
@@ -30,7 +30,8 @@ class Plan(Struct):
     def is_task(self, slot: Slot) -> bool:
         """Whether it is the current prompt, or steering given for it."""
         message = slot.message
-        return message.role == "user" and message.origin != SUMMARY_ORIGIN and slot.ref[0] >= self.task_from
+        is_users = message.role == "user" and message.origin not in (SUMMARY_ORIGIN, TOOL_ORIGIN)
+        return is_users and slot.ref[0] >= self.task_from
 
     @property
     def task(self) -> list[Slot]:
@@ -62,7 +63,7 @@ def make_plan(state: Transcript, overhead_weight: int, keep_turns: int, room: fl
     cuts = turns[-keep_turns:]
     awaits_answer = bool(slots) and slots[-1].message.role == "tool"
     if not cuts or (not state.calls and (may_drop_latest or not awaits_answer)):
-        cuts.append(_start_of_trailing_task(slots, task_from))
+        cuts.append(_start_of_trailing_task(slots, task_from, keeps_results=not may_drop_latest))
     plans = (Plan(window, window.overhead_tokens(overhead_weight), slots[:at], slots[at:], task_from) for at in cuts)
     for plan in plans:
         if plan.floor <= room:
@@ -70,34 +71,57 @@ def make_plan(state: Transcript, overhead_weight: int, keep_turns: int, room: fl
     return plan
 
 
-def _start_of_trailing_task(slots: list[Slot], task_from: int) -> int:
+def _start_of_trailing_task(slots: list[Slot], task_from: int, keeps_results: bool) -> int:
     at = len(slots)
-    while at and slots[at - 1].message.role == "user" and slots[at - 1].ref[0] >= task_from:
+    while at and (slot := slots[at - 1]).message.role == "user" and slot.ref[0] >= task_from:
+        if is_result(slot) and not keeps_results:
+            break
         at -= 1
     return at
 
 
+def is_result(slot: Slot) -> bool:
+    """That of a background call comes in a user's turn."""
+    return slot.message.role == "tool" or slot.message.origin == TOOL_ORIGIN
+
+
+def framed(outcome: Message) -> tuple[str, str, str]:
+    """What comes before the result in a background call's outcome, the result, and what comes after it."""
+    lines = outcome.text.splitlines(keepends=True)
+    return "".join(lines[:2]), "".join(lines[2:-1]).removesuffix("\n"), "\n" + "".join(lines[-1:])
+
+
 def shortened(slot: Slot, size: int = _SHORT_RESULT) -> Slot:
     """A tool's result cut to `size` characters and without its media. Any other message is as it was."""
-    if slot.message.role != "tool" or len(results := slot.message.tool_results) != 1:
-        return slot
-    result = results[0]
-    if len(result.content) <= size * 1.25 and not result.media:
-        return slot
-    content = head_and_tail(result.content, size, slot.ref) + (_MEDIA_GONE if result.media else "")
-    return Slot.of(NEW, Message("tool", (replace(result, content=content, media=()),)))
+    message = slot.message
+    if message.origin == TOOL_ORIGIN:
+        opening, content, closing = framed(message)
+        if (short := _cut(content, len(message.parts) > 1, size, slot.ref)) is not None:
+            return Slot.of(NEW, Message("user", (TextPart(opening + short + closing),), TOOL_ORIGIN))
+    elif message.role == "tool" and len(message.tool_results) == 1:
+        result = message.tool_results[0]
+        if (short := _cut(result.content, bool(result.media), size, slot.ref)) is not None:
+            return Slot.of(NEW, Message("tool", (replace(result, content=short, media=()),)))
+    return slot
+
+
+def _cut(content: str, has_media: bool, size: int, ref: Ref) -> str | None:
+    """None if there is too little to gain."""
+    if len(content) <= size * 1.25 and not has_media:
+        return None
+    return head_and_tail(content, size, ref) + _MEDIA_GONE * has_media
 
 
 def squeezed(slots: list[Slot], window: Window, room: float) -> list[Slot]:
     """These messages in about `room` tokens, by cutting each result that has more than its share."""
-    results = [slot for slot in slots if slot.message.role == "tool"]
-    others = sum(window.tokens_of(slot) for slot in slots if slot.message.role != "tool")
+    results = [slot for slot in slots if is_result(slot)]
+    others = sum(window.tokens_of(slot) for slot in slots if not is_result(slot))
     share = max(0.0, room - others) / max(1, len(results))
 
     def squeeze(slot: Slot) -> Slot:
-        if slot.message.role != "tool" or (tokens := window.tokens_of(slot)) <= share:
+        if not is_result(slot) or (tokens := window.tokens_of(slot)) <= share:
             return slot
-        length = sum(len(result.content) for result in slot.message.tool_results)
+        length = len(slot.message.text) + sum(len(result.content) for result in slot.message.tool_results)
         return shortened(slot, max(_SHORTEST_RESULT, int(length * share / tokens)))
 
     return [squeeze(slot) for slot in slots]

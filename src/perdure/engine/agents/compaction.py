@@ -7,7 +7,7 @@ from perdure.engine.agents.stretch import AgentStretch
 from perdure.engine.agents.summary import summarise
 from perdure.journal.entries import Compacted
 from perdure.journal.events import CompactionStarted
-from perdure.journal.plan import NEW, SUMMARY_ORIGIN, Plan, as_entry_messages, make_plan, shortened, squeezed
+from perdure.journal.plan import NEW, SUMMARY_ORIGIN, Plan, as_entry_messages, is_result, make_plan, shortened, squeezed
 from perdure.journal.window import Slot
 from perdure.tools.threads import call_user
 from perdure.types.errors import ConfigError, ModelError
@@ -96,7 +96,7 @@ def _stage(
     before: int,
     usage: tuple[Usage, ...] = (),
 ) -> bool:
-    has_cuts = any(slot.ref == NEW and slot.message.role == "tool" for slot in slots)
+    has_cuts = any(slot.ref == NEW and is_result(slot) for slot in slots)
     stretch.log.stage(Compacted(as_entry_messages(slots), strategy, before, plan.size(slots), usage, has_cuts))
     return True
 

@@ -23,6 +23,7 @@ from perdure.engine.core.scope import RunScope
 from perdure.journal.actions import not_run
 from perdure.journal.cuts import PAGING_TOOL, head_and_tail
 from perdure.journal.entries import (
+    TOOL_ORIGIN,
     AnswerDenied,
     BackgroundFinished,
     ToolFinished,
@@ -30,6 +31,7 @@ from perdure.journal.entries import (
     WaitStarted,
     message_at,
 )
+from perdure.journal.plan import framed
 from perdure.journal.streaks import key_of
 from perdure.journal.transcript import OpenCall
 from perdure.journal.weight import weigh_text
@@ -186,5 +188,6 @@ class ReadResult(Tool):
                 return entry.result.text
             if isinstance(entry, ToolFinished):
                 return entry.text
-            return message_at(entry, int(index or 0)).tool_results[0].content
+            message = message_at(entry, int(index or 0))
+            return framed(message)[1] if message.origin == TOOL_ORIGIN else message.tool_results[0].content
         raise ToolError(f"There is no result {result_id!r}. Use the id that the note in the result gives.")
