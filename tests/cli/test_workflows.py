@@ -171,3 +171,35 @@ def test_a_workflow_in_the_background_is_answered_after_its_run_has_finished(per
     for wait, answer in zip(json_lines(perdure("waits", "s", "--json")), ("1234", "no"), strict=True):
         perdure("answer", "s", answer, "--wait", wait["id"])
     assert perdure("resume", "s").stdout.endswith("Thank you.\n")
+
+
+NESTED = """
+from perdure import Flow, workflow
+
+def pay() -> None:
+    print("Paid", file=open("bank.txt", "a"))
+
+@workflow
+async def inner(flow: Flow) -> str:
+    await flow.call(pay)
+    return await flow.ask("Why?")
+
+@workflow
+async def outer(flow: Flow) -> str:
+    return await flow.run(inner, {})
+"""
+
+
+def test_a_nested_session_is_named_and_leads_back_to_the_outermost(perdure):
+    (perdure.folder / "nested.py").write_text(NESTED)
+    perdure("run", "--agent", "nested:outer", "--session", "s", status=3)
+    part = perdure("show", "s").stdout.partition("Within it: inner, paused, as session ")[2].split()[0]
+    assert "perdure resume s\n" in perdure("show", part).stderr
+    assert "is a part of 's'" in perdure("resume", part, status=1).stderr
+    assert "could repeat a call" in perdure("delete", part, status=1).stderr
+    perdure("answer", "s", "Broken")
+    assert perdure("resume", "s").stdout == "Broken\n"
+    assert (perdure.folder / "bank.txt").read_text() == "Paid\n"
+    assert part not in perdure("show", "s").stdout
+    assert part in perdure("show", "s", "--full").stdout
+    perdure("delete", part)

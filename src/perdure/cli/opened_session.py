@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure import Agent, AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session, Workflow
+from perdure import Agent, AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session, SessionError, Workflow
 from perdure.cli import builtin, remembered, whose_run
 from perdure.cli.hints import Hints
 from perdure.cli.launch import Launch
@@ -118,11 +118,16 @@ async def _session_and_launch(url: str, request: Request) -> tuple[str | None, L
     async with Runtime(url) as runtime:
         session_id = await _latest(runtime, request.launch) if request.session_id is None else request.session_id
         try:
-            return session_id, await _launch_for(await runtime.open(session_id), request)
+            session = await runtime.open(session_id)
         except NotFoundError:
             if request.must_exist:
                 raise
             return session_id, request.launch
+        if (whole := await whose_run.outermost(runtime, session)) is not session:
+            raise SessionError(
+                f"Session {session_id!r} is a part of {whole.id!r}, and runs only with it. Name that one."
+            )
+        return session_id, await _launch_for(session, request)
 
 
 async def _latest(runtime: Runtime, launch: Launch) -> str:

@@ -11,8 +11,19 @@ from typing import Any
 
 import msgspec
 
-from perdure import AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session, SessionInfo, Wait, events
-from perdure.cli import remembered
+from perdure import (
+    AgentError,
+    ConfigError,
+    NotFoundError,
+    PendingCall,
+    Runtime,
+    Session,
+    SessionError,
+    SessionInfo,
+    Wait,
+    events,
+)
+from perdure.cli import remembered, whose_run
 from perdure.cli.hints import Hints
 from perdure.cli.loading import user_name
 from perdure.cli.streams import out, tell, write_encoded_json, write_json
@@ -52,7 +63,11 @@ class SessionCommands:
         else:
             from perdure.cli.display.reports import show_session
 
-            await show_session(session, after, Hints(session.id, self.store), in_full=in_full)
+            parts = [info async for info in self.runtime.sessions(parent=session.id)]
+            await show_session(session, parts[::-1], after, await self._hints(session), in_full=in_full)
+
+    async def _hints(self, session: Session[Any, Any]) -> Hints:
+        return Hints((await whose_run.outermost(self.runtime, session)).id, self.store)
 
     async def approve(
         self, session_id: str, call_id: str | None, every: bool, arguments: str | None, by: str | None
@@ -118,7 +133,7 @@ class SessionCommands:
         if wait is None:
             tell(f"Nothing waits for the signal {name!r} now, so it is kept until a workflow receives it.")
         else:
-            tell(f"Sent. Unless a worker does, go on with: {Hints(session.id, self.store).command('resume')}")
+            tell(f"Sent. Unless a worker does, go on with: {(await self._hints(session)).command('resume')}")
 
     async def _say_what_is_next(self, session: Session[Any, Any]) -> None:
         if session.pending:
@@ -126,7 +141,7 @@ class SessionCommands:
         elif await self._has_worker(session):
             tell("A worker carries the run on.")
         elif session.status in ("paused", "running") or session.background:  # a decided run counts as running
-            tell(f"Go on with: {Hints(session.id, self.store).command('resume')}")
+            tell(f"Go on with: {(await self._hints(session)).command('resume')}")
 
     async def _has_worker(self, session: Session[Any, Any]) -> bool:
         due = session.internal.owner.log.due
@@ -168,7 +183,13 @@ class SessionCommands:
 
     async def delete(self, session_ids: Sequence[str]) -> None:
         for session_id in session_ids:  # a mistyped id stops it before anything is gone
-            await self.runtime.open(session_id)
+            session = await self.runtime.open(session_id)
+            whole = await whose_run.outermost(self.runtime, session)
+            if whole is not session and (whole.background or await whose_run.needed_by(whole)):
+                raise SessionError(
+                    f"Session {session_id!r} is a part of {whole.id!r}, which has work to finish and could repeat a "
+                    "call without it. Delete that one, or wait until it is through."
+                )
         for session_id in dict.fromkeys(session_ids):
             await self.runtime.delete(session_id)
             tell(f"Deleted {session_id}.")

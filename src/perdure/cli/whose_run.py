@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perdure import Run, Session, SessionError
+from perdure import Run, Runtime, Session, SessionError
 from perdure.engine.sessions import requests
 from perdure.session import resume_next
 
@@ -20,6 +20,13 @@ async def other_than_ours(session: Session[Any, Any]) -> str | None:
     """That name, unless the session was opened with an agent that answers to it."""
     name = await needed_by(session)
     return None if name in session.internal.bound.program.names else name
+
+
+async def outermost(runtime: Runtime, session: Session[Any, Any]) -> Session[Any, Any]:
+    """The session itself, or the one that it is a part of, which is where its run is decided and carried on."""
+    while (parent := session.info.parent) is not None:
+        session = await runtime.open(parent)
+    return session
 
 
 def is_due(session: Session[Any, Any]) -> bool:

@@ -28,7 +28,10 @@ def show_sessions(found: Sequence[SessionInfo]) -> None:
     show_table(("SESSION", "STATUS", "UPDATED", "TOKENS", "AGENT", "TITLE"), rows)
 
 
-async def show_session(session: Session[Any, Any], after: int, hints: Hints, *, in_full: bool) -> None:
+async def show_session(
+    session: Session[Any, Any], parts: Sequence[SessionInfo], after: int, hints: Hints, *, in_full: bool
+) -> None:
+    """`parts` are the sessions of its sub-agents, nested workflows, scripts and background calls."""
     printer = EventPrinter(partial(show, stream=out), in_colour=out.is_styled, in_full=in_full)
     if out.is_styled:
         from perdure.cli.display.markdown import MarkdownProse
@@ -39,7 +42,10 @@ async def show_session(session: Session[Any, Any], after: int, hints: Hints, *, 
         if out.has_no_reader:
             return
     printer.announce_open_calls()
-    info = session.info
+    info, in_background = session.info, {task.session_id for task in session.background}
+    for part in parts:
+        if part.id not in in_background and (in_full or part.status in ("running", "paused", "waiting")):
+            printer.note(f"Within it: {part.agent}, {part.status}, as session {part.id}")
     for call in session.pending:
         printer.ask(call, None, info.agent)
     for task in session.background:
