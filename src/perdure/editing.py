@@ -94,7 +94,10 @@ class Draft:
         if not changes:
             return None
         entry = _storable(Edited(**changes))
-        edits.tools.update({tool.name: tool for tool in tools if tool not in before.tools})
+        whose = agent.settings.name if agent else ""
+        for tool in (tool for tool in tools if tool not in before.tools):
+            edits.tools.pop(("", tool.name), None)
+            edits.tools[whose, tool.name] = tool
         return entry
 
     def _message_changes(self) -> dict[str, Any]:

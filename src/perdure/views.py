@@ -28,7 +28,7 @@ def _tools(owner: SessionOwner, agent: Settings | None) -> list[Any]:
     if agent is None:
         return ReadOnlyList()
     edits = edits_of(owner.services.edits, owner.id)
-    return ReadOnlyList(edits.chosen_tools(cache_of(owner.live).tools_of(agent), owner.log.state.overrides))
+    return ReadOnlyList(edits.chosen_tools(agent, cache_of(owner.live).tools_of(agent), owner.log.state.overrides))
 
 
 def _system_prompt(owner: SessionOwner, agent: Settings | None) -> str:

@@ -419,3 +419,19 @@ async def test_outcomes_that_overfill_the_window_are_compacted_as_results_are(ru
     output = await session.run("Fetch them all.")
     assert output.value.startswith("page" if count == 8 else ("page", "Summarised."))
     assert all(OUTCOME.search(one.text) for one in session.conversation.messages if one.origin == "tool")
+
+
+@pytest.mark.parametrize("wrap", [background, lambda one: one])
+async def test_a_tool_that_an_edit_gave_one_agent_does_not_stand_in_for_the_next(runtime, done, wrap):
+    def note(whose):
+        return tool(lambda: done.append(whose), name="note", description="Make a note.")
+
+    billing = agent_with(wrap(note("billing")), name="billing")
+    session = await runtime.session(agent_with(handoff(billing), name="triage"))
+    async with session.edit() as draft:
+        draft.runtime_state.set_tools([*draft.runtime_state.tools, note("triage")])
+    await session.run("transfer_to_billing")
+    async with session.edit() as draft:
+        draft.runtime_state.set_tools([*draft.runtime_state.tools, tool(lambda: 1, name="count", description="Count.")])
+    await session.run("note")
+    assert await until(session, lambda: done) == ["billing"]

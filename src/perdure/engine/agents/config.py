@@ -61,7 +61,7 @@ class EditedObjects:
 
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}
-        self.tools: dict[str, Tool] = {}
+        self.tools: dict[tuple[str, str], Tool] = {}  # by the agent whose edit it was, and by name
 
     def copy(self) -> EditedObjects:
         twin = EditedObjects()
@@ -81,10 +81,17 @@ class EditedObjects:
         model = self.models.get(overrides.model) if overrides.model.startswith(_OBJECT) else overrides.model
         return AgentConfig(model or agent.config.model, level)
 
-    def chosen_tools(self, own: list[Tool], overrides: Overrides) -> list[Tool]:
+    def known_tools(self, agent: Settings, own: Iterable[Tool]) -> dict[str, Tool]:
+        """What was given to another agent never takes the place of one of this agent's own."""
+        known = {name: tool for (_, name), tool in self.tools.items()} | {tool.name: tool for tool in own}
+        return known | {
+            name: tool for whose in (agent.name, "") for (one, name), tool in self.tools.items() if one == whose
+        }
+
+    def chosen_tools(self, agent: Settings, own: list[Tool], overrides: Overrides) -> list[Tool]:
         if overrides.tools is None:
             return own
-        known = {tool.name: tool for tool in own} | self.tools
+        known = self.known_tools(agent, own)
         return [known[name] for name in overrides.tools if name in known]
 
 
@@ -191,7 +198,7 @@ class TurnConfig:
         self.instructions = state.system_prompt
         self.output_schema = output.parameters if output and self.model.native_output else None
         answer = [output] if output and not self.output_schema else []
-        chosen = edits.chosen_tools(cache.tools_of(agent), state.overrides)
+        chosen = edits.chosen_tools(agent, cache.tools_of(agent), state.overrides)
         in_view = (*chosen, *answer, *extra, *_found(chosen, state.found))
         self.conditional = [tool for tool in in_view if tool.offered_when is not None]
         self.tools = {

@@ -7,7 +7,6 @@ from typing import Any, cast
 
 from perdure.engine.agents.background import BackgroundRun, unwrapped
 from perdure.engine.agents.compaction import compact
-from perdure.engine.agents.config import edits_of
 from perdure.engine.agents.definition import Definition
 from perdure.engine.agents.guards import check_answer, check_inputs
 from perdure.engine.agents.handoffs import (
@@ -84,10 +83,7 @@ class AgentProgram(AnyAgent):
         """Each agent works in turn, until one of them does something other than hand off."""
         if scope.run.is_background:
             await (stretch := AgentStretch(scope, self.definition)).list_tools()
-            edited = edits_of(scope.services.edits, scope.conversation_id).tools
-            return await BackgroundRun(
-                scope, lambda name: edited.get(name) or stretch.config.find(name), stretch.fit
-            ).advance()
+            return await BackgroundRun(scope, stretch.find_tool, stretch.fit).advance()
         run, agents = scope.run, cast(Mapping[str, AgentProgram], scope.caller.program.reached)
         outcome: HandedOff | Ending | None = None
         if not (run.turns or run.is_handed_off) and (holder := holder_for(self, scope.state, agents)) is not self:

@@ -84,6 +84,11 @@ class AgentStretch:
             self.log.stage(ToolsChanged(withheld))
             self.scope.tracer.note("perdure.tools_changed", {"perdure.withheld": withheld})
 
+    def find_tool(self, name: str) -> Tool | None:
+        """For a background call, whose own session knows nothing of its conversation's edits and searches."""
+        edits = edits_of(self.scope.services.edits, self.scope.conversation_id)
+        return edits.known_tools(self.agent, filter(None, [self.config.find(name)])).get(name)
+
     def forget_config(self) -> None:
         self._config = None
 
