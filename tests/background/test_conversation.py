@@ -435,3 +435,18 @@ async def test_a_tool_that_an_edit_gave_one_agent_does_not_stand_in_for_the_next
         draft.runtime_state.set_tools([*draft.runtime_state.tools, tool(lambda: 1, name="count", description="Count.")])
     await session.run("note")
     assert await until(session, lambda: done) == ["billing"]
+
+
+async def test_an_outcome_is_answered_even_if_steering_beside_it_is_denied(runtime, research, gate):
+    async def answer(request):
+        gate.set()
+        await session.steer("A password.")
+        await until(session, lambda: not session.background)
+        return "At nine."
+
+    screen = Hooks(on_input=lambda ctx, text: Deny("No") if "password" in text else None)
+    model = ScriptedModel(call("research"), "Started.", answer, obliging)
+    session = await runtime.session(Agent(model, tools=[background(research)], hooks=screen))
+    await session.run("Research it.")
+    assert (await session.run("When do you open?")).value == "At nine."
+    assert await settled(session) == [("ok", "Found it.")]
