@@ -13,8 +13,8 @@ import msgspec
 from rich.console import RenderableType
 from rich.text import Text
 
-from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, Wait, events
-from perdure.cli import streams
+from perdure import AgentEvent, AgentInput, AgentOutput, PendingCall, RunError, Wait, events
+from perdure.cli import streams, whose_run
 from perdure.cli.display import figures
 from perdure.cli.display.event_printer import EventPrinter
 from perdure.cli.display.footer import Footer
@@ -63,6 +63,8 @@ class OneShot:
         can_ask = sys.stdin.isatty() and err.is_terminal
         self._follower = RunFollower(opened, printer, self._take, self._ask if can_ask else None)
         self._stopping: asyncio.Task[None] | None = None
+        self._has_stopped_background = False
+        self._result: dict[str, Any] = {}  # the last that was written as JSON
 
     async def send(self, prompt: AgentInput) -> Exit:
         with self._owning_terminal():
@@ -71,23 +73,48 @@ class OneShot:
             with self._owning_terminal():
                 async for output in self._follower.after_background():
                     status = self._report(output)
-        return self._leave(status)
+        return await self._leave(status)
 
     async def resume(self) -> Exit:
         status = Exit.FINISHED
         with self._owning_terminal():
             async for output in self._follower.resume():
                 status = self._report(output)
-        return self._leave(status)
+        return await self._leave(status)
 
-    def _leave(self, status: Exit) -> Exit:
+    async def _leave(self, status: Exit) -> Exit:
         """A background call may have come to wait for something after its run finished."""
         session = self._opened.session
-        if status is Exit.FINISHED and (session.pending or session.waits):
-            for wait in session.waits:
-                self._printer.show_wait(wait)
+        if status is not Exit.FINISHED:
+            return status
+        if self._as_json and (run_id := whose_run.answered_run(session)):
+            await self._bring_result_up_to_date(run_id)
+        if self._has_stopped_background:
+            streams.tell("Interrupted. The background calls are cancelled.")
+            return Exit.INTERRUPTED
+        if session.pending or session.waits:
+            await self._follower.show_open()
+            self._printer.start_block()
             streams.tell("\n".join(self._opened.hints.to_go_on(session.pending, session.waits)))
         return status
+
+    async def _bring_result_up_to_date(self, run_id: str) -> None:
+        if not self._result:
+            try:
+                output = await whose_run.watch(self._opened.session, run_id).output()
+            except RunError as error:
+                output = error.output
+            self._write_result({"status": output.status, "output": output.to_dict()})
+        elif self._result != self._result | self._still_open():
+            self._write_result(self._result)
+
+    def _still_open(self) -> dict[str, Any]:
+        session = self._opened.session
+        return {"pending": msgspec.to_builtins(session.pending), "waits": msgspec.to_builtins(session.waits)}
+
+    def _write_result(self, ending: dict[str, Any]) -> None:
+        self._result = ending | self._still_open()
+        self._take(AgentEvent("result", self._result, source=self._opened.agent.name))
 
     @contextmanager
     def _owning_terminal(self) -> Iterator[None]:
@@ -114,6 +141,8 @@ class OneShot:
             self._footer.clear()
 
     def _stop(self) -> None:
+        session = self._opened.session
+        self._has_stopped_background |= bool(session.background and whose_run.answered_run(session))
         self._stopping = self._stopping or asyncio.create_task(self._follower.stop())
 
     async def _draw(self) -> None:
@@ -160,9 +189,7 @@ class OneShot:
         session, hints = self._opened.session, self._opened.hints
         self._footer.clear()
         if self._as_json:
-            still_open = msgspec.to_builtins({"pending": session.pending, "waits": session.waits})
-            result = {"status": output.status, "output": output.to_dict(), **still_open}
-            self._take(AgentEvent("result", result, source=self._opened.agent.name))
+            self._write_result({"status": output.status, "output": output.to_dict()})
         elif self._holds_answer and output.status == "finished" and (answer := output.to_text()):
             answer = answer.removesuffix("\n") + "\n"
             if output.content.kind == "Json":

@@ -38,7 +38,7 @@ class Person:
     def __init__(self, opened: OpenedSession, printer: EventPrinter, ask: Ask | None) -> None:
         """With no `ask` nobody is there, and what is waited for is only shown."""
         self._opened, self._printer, self._ask = opened, printer, ask
-        self._shown: set[str] = set()  # the ids of waits
+        self._shown: set[str] = set()  # the ids of waits and calls
 
     def forget_shown(self) -> None:
         self._shown.clear()
@@ -50,6 +50,15 @@ class Person:
         if wait.id not in self._shown:
             self._shown.add(wait.id)
             self._printer.show_wait(wait)
+
+    async def show_the_rest(self) -> None:
+        """Whatever is waited for, and has not been shown."""
+        session = self._opened.session
+        for call in session.pending:
+            if call.id not in self._shown:
+                await self._present(call)
+        for wait in session.waits:
+            self.show_once(wait)
 
     async def ask_during_calls(self) -> None:
         """An MCP server may keep its call open while it asks, so that the run never pauses for the question."""
@@ -145,6 +154,7 @@ class Person:
                 return
 
     async def _present(self, call: PendingCall) -> None:
+        self._shown.add(call.id)
         agent = self._opened.agent
         tools = agent.tools if isinstance(agent, Agent) and call.agent == agent.name else ()
         preview = await preview_of(tools, call.name, call.arguments)

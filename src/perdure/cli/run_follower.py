@@ -87,6 +87,8 @@ class RunFollower:
         was_stopped, last_id = session.status == "interrupted" and not opened.is_workflow, None
         if was_stopped:
             last_id = [event.data.run_id async for event in session.events() if type(event.data) is RunEnded][-1]
+        elif session.background:  # they are what goes on, and the answer that started them is no news
+            last_id = whose_run.answered_run(session)
         self.is_busy = True
         try:
             run = await self._next_run(may_take_over=opened.request.must_exist and bool(opened.request.launch.agent))
@@ -131,6 +133,9 @@ class RunFollower:
             await self._person.answer_one()
         await whose_run.carry_on(session)
 
+    async def show_open(self) -> None:
+        await self._person.show_the_rest()
+
     async def _runs_after(self, last_id: str | None, first: Run[Any] | None = None) -> AsyncIterator[AgentOutput[Any]]:
         """Until nothing is left but to wait for a person, a timer or a signal."""
         session = self._opened.session
@@ -145,8 +150,13 @@ class RunFollower:
                 yield output
                 if output.status != "finished" or self.is_stopping:
                     return
-            elif self.is_stopping or not is_at_work:
+            elif self.is_stopping:
                 return
+            elif not is_at_work:
+                needs_person = any(task.status == "paused" for task in session.background)
+                if not (needs_person and await self._person.decide_all() and await self._person.answer_one()):
+                    return
+                await asyncio.sleep(_POLL_SECONDS)
             else:
                 self._printer.wait_for("Working in the background")
                 await asyncio.sleep(_POLL_SECONDS)

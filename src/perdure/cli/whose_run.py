@@ -29,6 +29,12 @@ async def outermost(runtime: Runtime, session: Session[Any, Any]) -> Session[Any
     return session
 
 
+def answered_run(session: Session[Any, Any]) -> str | None:
+    """The id of its last run, if that has finished, or has failed for good because a guard denied its prompt."""
+    run = session.internal.owner.log.state.run
+    return run.id if run and session.status in ("finished", "failed") and not run.can_retry else None
+
+
 def is_due(session: Session[Any, Any]) -> bool:
     """Whether its next run could go on now."""
     owner = session.internal.owner

@@ -88,10 +88,11 @@ class Actions:
 
     async def _resume(self, _: str) -> None:
         await (session := self._opened.session).refresh()
-        if session.status == "finished" and (session.background or whose_run.is_due(session)):
+        is_answered = whose_run.answered_run(session) is not None
+        if is_answered and (session.background or whose_run.is_due(session)):
             await self._follower.resume_background()
             return
-        if session.status in ("new", "finished"):
+        if is_answered or session.status == "new":
             self._printer.note("There is nothing to resume.")
             return
         async for _output in self._follower.resume():
