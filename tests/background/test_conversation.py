@@ -450,3 +450,20 @@ async def test_an_outcome_is_answered_even_if_steering_beside_it_is_denied(runti
     await session.run("Research it.")
     assert (await session.run("When do you open?")).value == "At nine."
     assert await settled(session) == [("ok", "Found it.")]
+
+
+@pytest.mark.parametrize(("wrap", "is_settled"), [(background, False), (background, True), (tool, True)])
+async def test_a_replay_knows_which_outcomes_were_unknown(wrap, is_settled):
+    def pay() -> str:
+        raise UnknownOutcomeError("the bank did not answer")
+
+    async with Runtime() as runtime:
+        session = await runtime.session(agent := agent_with(wrap(pay)))
+        await session.run("pay")
+        await settled(session, int(wrap is background))
+        if is_settled:
+            (run,) = await runtime.runs(unknown=True)
+            await session.settle(run.unknown[0].id, happened=False)
+        await session.run("pay")
+        assert bool(session.pending) != is_settled
+        await replay(agent, session)

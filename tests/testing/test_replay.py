@@ -23,7 +23,8 @@ from perdure import (
     UnknownOutcomeError,
     tool,
 )
-from perdure.testing import ReplayError, replay
+from perdure.testing import ReplayError, ScriptedModel, replay
+from perdure.testing import call as scripted_call
 from tests.support.chat_server import Failure, Reply, call
 
 effects = []
@@ -325,3 +326,15 @@ async def test_what_cannot_be_replayed_is_refused(serve, runtime):
     ):
         with pytest.raises(error, match=message):
             await replay(agent, recording, **options)
+
+
+async def test_an_approval_that_was_asked_again_is_replayed():
+    first = Agent(ScriptedModel(scripted_call("refund", order="A17", amount=40)), name="first", tools=[refund])
+    second = first.replace(ScriptedModel("Refunded."), name="second")
+    async with Runtime() as runtime:
+        await (await runtime.session(first, "s")).run("Refund A17.")
+        session = await runtime.session(second, "s")
+        await (await session.resume()).output()
+        await session.approve(session.pending[0].id)
+        await (await session.resume()).output()
+        assert [output.value for output in await replay(second, session)] == ["Refunded."]

@@ -9,8 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from perdure.journal import entries as e
+from perdure.journal.apply import apply
 from perdure.journal.cuts import PAGING_TOOL, head_and_tail
-from perdure.journal.transcript import ANSWER_TOOL
+from perdure.journal.transcript import ANSWER_TOOL, Transcript
 from perdure.types.messages import Message, ToolCallPart
 
 Input = e.Steered | e.Edited  # what people did to the session
@@ -95,7 +96,8 @@ def read_runs(entries: Sequence[e.Entry], instructions: str = "") -> list[Record
             case e.AnswerRejected():
                 runs[-1].turns[-1].rejection = entry.message.text
             case e.ApprovalRequested(via=None):
-                calls[entry.call.id].held = entry.call
+                call = calls[entry.call.id] = calls[entry.again_for or entry.call.id]  # asked again, it has a new id
+                call.held, call.decision = entry.call, None
             case e.ApprovalDecided() if entry.call_id in calls:  # else it is a sub-agent's
                 calls[entry.call_id].decision = entry
             case e.ToolStarted():
@@ -111,6 +113,16 @@ def read_runs(entries: Sequence[e.Entry], instructions: str = "") -> list[Record
                 (run.turns[-1] if run.turns else run).inputs += inputs
                 run.ending, run.values, inputs, values = entry, values, [], []
     return runs
+
+
+def unknown_by_call(entries: Sequence[e.Entry]) -> dict[str, frozenset[str]]:
+    """The fingerprints of the calls whose outcome was unknown when a model asked for each call."""
+    state, found = Transcript(), {}
+    for entry in entries:
+        apply(state, entry)
+        if type(entry) is e.ModelReplied:
+            found |= dict.fromkeys(state.calls, frozenset(state.unknown))
+    return found
 
 
 def _message(entries: Sequence[e.Entry], one: Message | e.Ref) -> Message:

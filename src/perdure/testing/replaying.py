@@ -19,7 +19,7 @@ from perdure.ports.store import NewSession
 from perdure.run import Run
 from perdure.runtime import Runtime
 from perdure.session import Session
-from perdure.testing.recording import Fact, RecordedRun, ending_of, facts_of, read_runs
+from perdure.testing.recording import Fact, RecordedRun, ending_of, facts_of, read_runs, unknown_by_call
 from perdure.testing.stand_ins import RecordedModel, StandIn, offline, post_inputs, set_values
 from perdure.testing.verdicts import Verdicts
 from perdure.types.errors import ConfigError
@@ -57,7 +57,11 @@ async def replay(
         raise ConfigError("replay is for the sessions of agents. Test a workflow with SimulatedRuntime.")
     if not (runs := read_runs(stored.entries)):
         raise ConfigError("The recording holds no run, so there is nothing to replay")
-    model, verdicts, outputs = RecordedModel(), Verdicts(enumerate(stored.entries, 1)), []
+    model, verdicts, outputs = (
+        RecordedModel(unknown_by_call(stored.entries)),
+        Verdicts(enumerate(stored.entries, 1)),
+        [],
+    )
     agents = offline(agent, runs, model)
     unchecked = {
         tool.name for one in agents.values() for tool in one.tools if isinstance(tool, StandIn) and not tool.real

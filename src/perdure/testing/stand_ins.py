@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import replace as changed
 from functools import partial, wraps
 from typing import Any, cast
@@ -36,7 +36,8 @@ class RecordedModel(Model):
     provider, name = "replay", "recording"
     context_window = 2**40  # a compaction would need a summary that was never recorded
 
-    def __init__(self) -> None:
+    def __init__(self, unknown: Mapping[str, frozenset[str]]) -> None:
+        self._unknown = unknown
         self._run: RecordedRun | None = None
         self._turns: deque[Turn] = deque()
         self._calls: dict[str, Call] = {}
@@ -52,6 +53,8 @@ class RecordedModel(Model):
             await self._stop_as_recorded()
         turn = self._turns.popleft()
         self._calls = {call.part.id: call for call in turn.calls}
+        if turn.calls:  # settlements and background outcomes have changed these, and are replayed only as messages
+            _scope().state.unknown = set(self._unknown[turn.calls[0].part.id])
         await post_inputs(_scope().log, turn.inputs)
         message = turn.reply.message  # the engine mints new ids, and leaves the recorded ones in `provider_id`
         parts = [replace(part, provider_id=part.id) if type(part) is ToolCallPart else part for part in message.parts]
