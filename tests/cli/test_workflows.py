@@ -192,7 +192,7 @@ async def outer(flow: Flow) -> str:
 
 def test_a_nested_session_is_named_and_leads_back_to_the_outermost(perdure):
     (perdure.folder / "nested.py").write_text(NESTED)
-    perdure("run", "--agent", "nested:outer", "--session", "s", status=3)
+    assert perdure("run", "--agent", "nested:outer", "--session", "s", status=3).stderr.count("perdure answer") == 1
     part = perdure("show", "s").stdout.partition("Within it: inner, paused, as session ")[2].split()[0]
     assert "perdure resume s\n" in perdure("show", part).stderr
     assert "is a part of 's'" in perdure("resume", part, status=1).stderr
@@ -203,3 +203,33 @@ def test_a_nested_session_is_named_and_leads_back_to_the_outermost(perdure):
     assert part not in perdure("show", "s").stdout
     assert part in perdure("show", "s", "--full").stdout
     perdure("delete", part)
+
+
+FAILING = """
+import os
+from perdure import Agent, Deny, Flow, Hooks, workflow
+from perdure.testing import ScriptedModel
+
+def pay() -> None:
+    os._exit(9)
+
+@workflow
+async def payout(flow: Flow) -> None:
+    await flow.call(pay)
+
+guarded = Agent(ScriptedModel(), hooks=Hooks(on_input=lambda ctx, text: Deny("No.")))
+"""
+
+
+def test_a_failure_that_resuming_cannot_mend_says_what_can(perdure):
+    (perdure.folder / "failing.py").write_text(FAILING)
+    denied = perdure("run", "Hello", "--agent", "failing:guarded", "--session", "g", status=1)
+    for told in (denied.stderr, perdure("show", "g").stderr):
+        assert "perdure run --session g TASK" in told and "resume" not in told
+
+    perdure("run", "--agent", "failing:payout", "--session", "s", status=9)
+    call_id = perdure("resume", "s", status=1).stderr.partition("perdure settle s ")[2].split()[0]
+    assert f"perdure settle s {call_id}" in perdure("show", "s").stderr
+    perdure("settle", "s", call_id, "--happened")
+    assert perdure("show", "s").stderr == "To try again: perdure resume s\n"
+    perdure("resume", "s")

@@ -3,8 +3,10 @@
 import re
 import shlex
 from dataclasses import dataclass
+from typing import Any
 
-from perdure import PendingCall, Wait
+from perdure import PendingCall, Session, Wait
+from perdure.cli import whose_run
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,17 @@ class Hints:
         lines = [line for head, found in advice.items() if found for line in (head, *(f"  {one}" for one in found))]
         last = "and then go on with" if lines else "Waiting. A worker carries it on when it is due, and so does"
         return [*lines, last, f"  {self.command('resume')}"]
+
+    async def after_failure(self, session: Session[Any, Any]) -> str:
+        if whose_run.answered_run(session):
+            return f"That prompt is not tried again. To send another: {self.command('run', 'TASK')}"
+        if call_id := await whose_run.step_to_settle(session):
+            return f"{self.to_settle(call_id)}, and go on with: {self.command('resume')}"
+        return f"To try again: {self.command('resume')}"
+
+    def to_settle(self, call_id: str) -> str:
+        command = self.command("settle", call_id)
+        return f"Find out what became of a call, then record it: {command} --happened (or --did-not-happen)"
 
     def to_answer(self, question: Wait) -> str:
         return self.command("answer", "VALUE", "--wait", question.id)

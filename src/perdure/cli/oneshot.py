@@ -69,17 +69,17 @@ class OneShot:
     async def send(self, prompt: AgentInput) -> Exit:
         with self._owning_terminal():
             output = await self._follower.send(prompt)
-        if (status := self._report(output)) is Exit.FINISHED:
+        if (status := await self._report(output)) is Exit.FINISHED:
             with self._owning_terminal():
                 async for output in self._follower.after_background():
-                    status = self._report(output)
+                    status = await self._report(output)
         return await self._leave(status)
 
     async def resume(self) -> Exit:
         status = Exit.FINISHED
         with self._owning_terminal():
             async for output in self._follower.resume():
-                status = self._report(output)
+                status = await self._report(output)
         return await self._leave(status)
 
     async def _leave(self, status: Exit) -> Exit:
@@ -185,7 +185,7 @@ class OneShot:
             if line.strip() or not line:
                 return line or None
 
-    def _report(self, output: AgentOutput[Any]) -> Exit:
+    async def _report(self, output: AgentOutput[Any]) -> Exit:
         session, hints = self._opened.session, self._opened.hints
         self._footer.clear()
         if self._as_json:
@@ -199,7 +199,7 @@ class OneShot:
         self._printer.start_block()
         match output.status:
             case "failed":
-                streams.complain(f"{output.content.value.rstrip('.')}. To try again: {hints.command('resume')}")
+                streams.complain(f"{output.content.value.rstrip('.')}. {await hints.after_failure(session)}")
                 if output.token_usage is None:
                     return Exit.FAILED
             case "paused" | "waiting":

@@ -210,7 +210,7 @@ class RunFollower:
                         self._started_background = run.id
                     if not is_replay:
                         self._take(event)
-                    if type(event.data) is WaitStarted and event.data.via and not event.data.continuation:
+                    if type(event.data) is WaitStarted and event.data.is_held_open:
                         await self._person.ask_during_calls()
                 output = await run.output()
             except RunError as error:

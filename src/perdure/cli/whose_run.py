@@ -4,6 +4,7 @@ from typing import Any
 
 from perdure import Run, Runtime, Session, SessionError
 from perdure.engine.sessions import requests
+from perdure.journal.entries import OutcomeSettled, ToolFinished, leaves_unknown
 from perdure.session import resume_next
 
 
@@ -33,6 +34,17 @@ def answered_run(session: Session[Any, Any]) -> str | None:
     """The id of its last run, if that has finished, or has failed for good because a guard denied its prompt."""
     run = session.internal.owner.log.state.run
     return run.id if run and session.status in ("finished", "failed") and not run.can_retry else None
+
+
+async def step_to_settle(session: Session[Any, Any]) -> str | None:
+    """The id of a step of its last run whose outcome is unknown. Resuming a workflow does not get past that."""
+    run = session.internal.owner.log.state.run
+    if run is None or not run.is_workflow:
+        return None
+    entries = [event.data async for event in session.events(run.start)]
+    settled = {one.call_id for one in entries if type(one) is OutcomeSettled}
+    unknown = [one.call_id for one in entries if type(one) is ToolFinished and leaves_unknown(one)]
+    return next((one for one in reversed(unknown) if one not in settled), None)
 
 
 def is_due(session: Session[Any, Any]) -> bool:

@@ -21,8 +21,7 @@ def show_runs(runs: Sequence[RunInfo], store: str | None, *, has_more: bool, as_
         heads = ("SESSION", "STATUS", "WHEN", "TOOK", "TOKENS", "COST", "AGENT", "PROBLEM")
         show_table(heads, [_run_cells(run) for run in runs])
         if unsettled := next((run for run in runs if run.unknown), None):
-            command = Hints(unsettled.session_id, store).command("settle", unsettled.unknown[0].id)
-            tell(f"\nFind out what became of a call, then record it: {command} --happened (or --did-not-happen)")
+            tell(f"\n{Hints(unsettled.session_id, store).to_settle(unsettled.unknown[0].id)}")
     else:
         tell("No run matches.")
     if has_more:

@@ -57,6 +57,8 @@ async def show_session(
     printer.note(" · ".join(filter(None, [*facts, f"agent {info.agent}", f"session {session.id}"])))
     if session.pending or session.waits:
         tell("\n".join(["", *hints.to_go_on(session.pending, session.waits)]))
-    elif session.status in ("running", "paused", "failed"):
+    elif session.status == "failed" and info.parent is None:
+        tell(await hints.after_failure(session))
+    elif session.status in ("running", "paused"):
         aim = "Follow it, or carry it on if no process is running it," if session.status == "running" else "Go on"
         tell(f"{aim} with: {hints.command('resume')}")
