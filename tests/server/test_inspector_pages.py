@@ -10,12 +10,12 @@ from typing import Literal
 from playwright.sync_api import expect
 from pydantic import BaseModel, Field
 
-from perdure import Agent, Flow, Runtime, Schedule, ToolError, background, handoff, testing, workflow
+from perdure import Agent, Deny, Flow, Hooks, Runtime, Schedule, ToolError, background, handoff, testing, workflow
 from perdure.server import AgentServer
 from perdure.toolsets import CodeMode
 from tests.operations.conftest import Bank, crash_in_payment, says, scripted
 from tests.server.browser import MARKUP, page, sign_in, status, type_in
-from tests.server.conftest import TOKEN, eventually, refund, running
+from tests.server.conftest import TOKEN, cause, eventually, refund, running
 from tests.support.chat_server import Failure, Reply, call
 
 __all__ = ["page"]
@@ -305,3 +305,20 @@ def test_an_unknown_outcome_in_a_background_agent_is_named_and_settled_where_it_
     expect(page.locator(".call .call .call[data-state=settled]")).to_contain_text("900")
     expect(page.locator(".banner")).to_have_count(0)
     assert bank.attempts == 1
+
+
+def test_a_prompt_that_a_guard_has_denied_is_not_offered_to_be_tried_again(serve, start, page):
+    hooks = Hooks(on_input=lambda ctx, text: Deny("No secrets.") if "secret" in text else None)
+    client = start(Agent(serve(Failure(400, "No")).model(), hooks=hooks))
+    client.say(session := client.create(), "A secret")
+    assert cause(client.post(f"{session}/resume")) == (409, "conflict")
+    sign_in(page, client.url, session)
+    again = page.get_by_role("button", name="Try again")
+    expect(page.locator(".failure")).to_contain_text("No secrets.")
+    expect(page.locator(".banner")).to_have_text("The last run failed.")
+    page.get_by_role("link", name="Needs you").click()
+    expect(page.locator(".card")).to_contain_text("No secrets.")
+    expect(again).to_have_count(0)
+    client.say(session, "Hello")
+    page.locator(".card").first.get_by_role("link").click()
+    expect(page.locator(".banner").get_by_role("button")).to_have_text("Try again")

@@ -147,3 +147,11 @@ def test_each_run_of_a_shared_session_goes_on_with_its_own_program(serve, start,
     assert cause(client.post(approve, json={"arguments": {"order": []}})) == (400, "bad_request")
     client.ok("POST", approve)
     assert client.outcome(session, {"id": run.id})["output"] == "Refunded."
+
+
+def test_a_workflow_cannot_be_steered(start):
+    client = start(payout)
+    client.say(session := client.create(), {})
+    for one in (client, start()):
+        assert cause(one.post(f"{session}/steer", json={"input": "Hurry"})) == (409, "conflict")
+    assert client.ok("GET", session)["queued"] == []

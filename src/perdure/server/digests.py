@@ -1,9 +1,11 @@
 """A session's title and cost, which only its journal can tell. Each entry is read once."""
 
 from collections import OrderedDict
+from typing import Any
 
 from msgspec import Struct
 
+from perdure.engine.core.background import start_in
 from perdure.engine.core.log import entries_of
 from perdure.journal.entries import RunStarted, usage_of
 from perdure.journal.transcript import parse_arguments
@@ -50,9 +52,16 @@ class Digests:
 
 
 def title_of(run: RunStarted) -> str:
-    """The start of its prompt, or a workflow's name with its arguments."""
+    """The start of its prompt, or the name of a workflow or a background call with its arguments."""
     text = run.message.text
-    if run.is_workflow:
-        values = [one for one in parse_arguments(text).values() if one and one is not True]
-        text = " · ".join([run.agent, *(one if isinstance(one, str) else compact_json(one) for one in values)])
+    if run.is_background:
+        start = start_in(run.message)
+        text = _named(start.name, start.arguments)
+    elif run.is_workflow:
+        text = _named(run.agent, parse_arguments(text))
     return " ".join(text.split(maxsplit=_TITLE_LENGTH))[:_TITLE_LENGTH]
+
+
+def _named(name: str, arguments: dict[str, Any]) -> str:
+    values = [one for one in arguments.values() if one and one is not True]
+    return " · ".join([name, *(one if isinstance(one, str) else compact_json(one) for one in values)])

@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Response
 
 from perdure.events import to_json
+from perdure.journal import background
 from perdure.journal.entries import SessionStatus
 from perdure.server import schemas, sse
 from perdure.server.access import Checked
@@ -110,7 +111,8 @@ async def steer(access: Checked, session: InPath, body: schemas.Prompt, key: Ide
 async def cancel_background(access: Checked, session: InPath, call: InPath) -> schemas.Session:
     """Cancel a call that is going on in the background. One that has ended is left as it is."""
     opened = await access.open(session, "changes")
-    await opened.cancel(call)
+    if not await opened.cancel(call) and await access.info_if_seen(background.session_of(opened.id, call)) is None:
+        raise NotFoundError(f"There is no background call {call!r} in session {opened.id!r}")
     return await session_of(access.service, opened)
 
 

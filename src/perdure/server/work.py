@@ -33,6 +33,7 @@ from perdure.types.input import AgentInput
 from perdure.types.jsonable import with_defaults
 from perdure.types.output import RunError
 from perdure.types.text import new_id, require_name
+from perdure.workflows import Workflow
 
 _RECONNECT_SECONDS = 5
 AnySession = Session[Any, Any]
@@ -142,6 +143,9 @@ class Work:
                 return self._attend(session, await session.send(prompt, key=key))
 
     async def steer(self, session: AnySession, message: AgentInput, key: str | None = None) -> None:
+        run = session.internal.owner.log.state.run
+        if isinstance(session.agent, Workflow) or (session.agent is None and run and run.is_workflow):
+            raise SessionError("A workflow has no model to read a steering message; send it a signal")
         async with self.lock(session.id):
             if key is not None and (sent := await self._store.find(session.id, steer_key(require_name(key, "A key")))):
                 if isinstance(sent[1], Steered) and sent[1].message != message.to_message():
@@ -161,7 +165,9 @@ class Work:
     async def retry(self, session: AnySession) -> None:
         """Resume it, even if it has failed. One whose agent is not served here is left to a worker that has it."""
         owner = await session.internal.here()
-        run_id, name, _ = await requests.run_to_resume(owner)
+        run_id, name, is_workflow = await requests.run_to_resume(owner)
+        if is_workflow is None and session.status == "failed":
+            raise SessionError("A guard denied the last prompt, so it is not tried again; send another")
         if name in self._programs or name not in await self._store.offered():
             with self.admitting(session.id):
                 await self.resume(session, retry=True)

@@ -249,7 +249,8 @@ export class SessionView {
   #drawBanners() {
     const { status, parent } = this.session;
     const unknown = [...this.transcript.element.querySelectorAll('.call[data-state="unknown"]')];
-    if (!hasChanged(this.#banners, [status, unknown.length, this.#isLost])) return;
+    const canRetry = status === "failed" && !this.transcript.isDenied;
+    if (!hasChanged(this.#banners, [status, canRetry, unknown.length, this.#isLost])) return;
     const banner = (state, words, label, onclick) =>
       h("p.banner", { "data-state": state }, h("span", words), label && h("button", { onclick }, label));
     const isServed = this.program !== undefined;
@@ -261,7 +262,7 @@ export class SessionView {
         banner("unknown", `${plural(unknown.length, "call")} may or may not have taken effect.`, "Show", () =>
           this.#reveal(unknown[next++ % unknown.length]),
         ),
-      !parent && status === "failed" && banner("failed", "The last run failed.", "Try again", this.resume),
+      !parent && status === "failed" && banner("failed", "The last run failed.", canRetry && "Try again", this.resume),
       !parent &&
         !isServed &&
         status === "running" &&

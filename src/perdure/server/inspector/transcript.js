@@ -21,6 +21,8 @@ export class Transcript {
   compactions = [];
   spans = []; // for the timeline
   isWorkflow = false; // of the latest run
+  isDenied = false; // a guard has denied its prompt, so it cannot be tried again
+  #promptSeq = 0;
   places = new Map(); // what shows each stored event, by its number, and each run, by "run:" and its id
   #unpriced = new Map(); // where each reply's cost goes, by its number
   holder = null; // the agent that the conversation has been handed to
@@ -135,7 +137,10 @@ export class Transcript {
     },
     attempt_failed: ({ usage }) => this.#note(`${plural(usage.length, "failed request")} counted by the provider`),
     input_checked: ({ message }) => message && this.#note("A guard changed the message", parts(message)),
-    input_denied: ({ guard, reason }) => this.#note(`The guard ${guard} denied a message`, text(reason)),
+    input_denied: ({ input: [seq], guard, reason }) => {
+      this.isDenied ||= seq === this.#promptSeq;
+      this.#note(`The guard ${guard} denied a message`, text(reason));
+    },
     answer_denied: ({ guard, reason }) => this.#note(`The guard ${guard} denied the answer`, text(reason)),
     tools_changed: ({ withheld }) => this.#note(`Tools withheld: ${withheld.join(", ") || "none"}`),
     instructions_changed: (data) => this.#note("Instructions", text(data.text)),
@@ -223,6 +228,8 @@ export class Transcript {
   ) {
     this.isWorkflow = isWorkflow;
     this.isOneCall = isBackground;
+    this.isDenied = false;
+    this.#promptSeq = event.seq;
     if (isWoken || isBackground || (isWorkflow && this.isNested)) return; // a call shows what it was given
     const given = isWorkflow && objectIn(message.parts[0].text);
     const element = given

@@ -90,14 +90,20 @@ async def attention(
         with suppress(NotFoundError):
             session = await _session(access, run)
             is_latest = session.status == "failed" and all(one.session.id != session.id for one in found.failed)
+            can_retry = is_latest and await _can_retry(access, session.id)
             found.failed.append(
-                Failure(session=session, run=run.run_id, error=run.error, at=run.changed_at, can_retry=is_latest)
+                Failure(session=session, run=run.run_id, error=run.error, at=run.changed_at, can_retry=can_retry)
             )
     return found
 
 
 async def _session(access: Access, run: RunInfo) -> SessionSummary:
     return await summary_of(access.service, await access.info(run.session_id))
+
+
+async def _can_retry(access: Access, session_id: str) -> bool:
+    run = (await access.open(session_id)).internal.owner.log.state.run
+    return run is not None and run.can_retry
 
 
 async def _unknown(access: Access, run: RunInfo, call: UnknownCall) -> Unknown:
