@@ -47,3 +47,14 @@ async def test_a_decision_is_left_to_the_worker_that_has_the_agent(perdure, tmp_
         told = perdure("approve", "s").stderr  # which holds the worker up, so that the run is still unfinished
         assert "A worker carries the run on" in told and "perdure resume" not in told
         assert await run.result(timeout=20) == "Done"
+
+
+def test_a_store_that_the_environment_names_is_not_created_by_looking(perdure):
+    perdure.environment["PERDURE_STORE"] = "shop.db"
+    assert "no store at shop.db. Check PERDURE_STORE" in perdure("runs").stderr
+    perdure("resume", "s", status=1)
+    assert not list(perdure.folder.iterdir())
+
+
+def test_runs_says_that_its_agent_is_a_name(perdure):
+    assert "not MODULE:NAME" in perdure("runs", "--agent", "shop:support").stderr

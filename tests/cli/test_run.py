@@ -144,6 +144,7 @@ def test_a_failure_is_one_line_and_can_be_tried_again(perdure):
         (["resume", "s", "--store", "typo.db"], 1, "no store at typo.db"),
         (["show", "s", "--store", "sqlite:///typo.db"], 1, "no store at typo.db"),
         (["sessions", "--store", "typo.db"], 0, "no store at typo.db"),
+        (["answer", "s", "-5"], 2, "then --, and then the value"),
         (["run", "x", "--store", "agents"], 2, "not a store URL"),
         (["import", "broken.py"], 1, "line 1"),
     ],

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from typing import Annotated, NoReturn
 
@@ -68,7 +69,10 @@ def main() -> NoReturn:
         status = Exit.INTERRUPTED
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "perdure")
-        streams.complain(f"{error.format_message().rstrip('.')}. See `{command} --help`.")
+        problem = error.format_message().rstrip(".")
+        if re.match(r"No such option: -[^-a-zA-Z]", problem):  # as in -5, or a task that starts as a list does
+            problem += ". If it is a value, give the options first, then --, and then the value"
+        streams.complain(f"{problem}. See `{command} --help`.")
         status = Exit.USAGE
     except Exception as error:
         if is_debugging:

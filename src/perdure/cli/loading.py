@@ -54,8 +54,9 @@ def store_url(given: str | None) -> str:
 def existing_store_url(given: str | None) -> str:
     """For a command that needs a stored session, and must not leave an empty database under a mistyped name."""
     url = store_url(given)
-    if given and url.startswith(_SQLITE) and not os.path.exists(os.path.expanduser(path := url.removeprefix(_SQLITE))):
-        raise NotFoundError(f"There is no store at {path}. Check --store, and the current folder.")
+    source = "--store" if given else "PERDURE_STORE" if os.environ.get("PERDURE_STORE") else None
+    if source and url.startswith(_SQLITE) and not os.path.exists(os.path.expanduser(path := url.removeprefix(_SQLITE))):
+        raise NotFoundError(f"There is no store at {path}. Check {source}, and the current folder.")
     return url
 
 
@@ -76,7 +77,7 @@ def load_runnable(spec: str, folder: str | None = None) -> Runnable[Any, Any]:
     if isinstance(found, Runnable):
         return found
     agents = ", ".join(key for key, value in vars(module).items() if isinstance(value, Runnable))
-    problem = f"{source} has no {name!r}" if found is None else f"{spec} is a {type(found).__name__}, not an Agent"
+    problem = f"{source} has no {name!r}" if found is None else f"{spec} {_what_is(found)}, not an Agent"
     raise ConfigError(f"{problem}. " + (f"Its agents are: {agents}" if agents else "It defines no Agent."))
 
 
@@ -93,7 +94,8 @@ def load_all(kind: type[T], specs: list[str] | None) -> list[T]:
 
 
 def _what_is(found: object) -> str:
-    return "does not exist" if found is None else f"is a {type(found).__name__}"
+    kind = type(found).__name__
+    return "does not exist" if found is None else f"is {'an' if kind[0] in 'AEIOUaeiou' else 'a'} {kind}"
 
 
 def load_deps(spec: str | None) -> Any:

@@ -42,6 +42,7 @@ def runs(
 ) -> None:
     """List runs, with their errors and costs, the latest first."""
     from perdure.cli.display.operations import show_runs, show_unserved
+    from perdure.cli.streams import tell
 
     chosen: dict[str, Any] = {"status": status, "agent": agent, "unknown": unknown, **_filters(since, until, metadata)}
 
@@ -53,6 +54,8 @@ def runs(
                 break
             found.append(run)
         show_runs(found, store, has_more=has_more, as_json=as_json)
+        if not found and agent and ":" in agent:
+            tell("Here --agent takes an agent's name, as `perdure sessions` lists it, and not MODULE:NAME.")
         show_unserved(await runtime.queues())
 
     _report(store, work)
