@@ -43,7 +43,7 @@ INTERNAL |= {
 def parameters(function):
     shown = []
     for one in inspect.signature(function).parameters.values():
-        if unpacked := re.search(r"(?:Unpack\[|^\*<class ')(?:[\w.]+\.)?(\w+)", str(one.annotation)):
+        if unpacked := re.search(r"(?:Unpack\[|^\*(?:<class ')?)(?:[\w.]+\.)?(\w+)", str(one.annotation)):
             options = function.__globals__[unpacked[1]].__optional_keys__
             shown += [inspect.Parameter(name, one.KEYWORD_ONLY, default=...) for name in sorted(options)]
             continue
