@@ -41,6 +41,15 @@ def test_it_is_shown_approved_and_resumed(perdure):
     assert "Refunded A17." in shown
 
 
+def test_a_decision_says_that_a_worker_takes_the_call_up(perdure):
+    (perdure.folder / "shop.py").write_text(SHOP)
+    perdure.model(call("refund", order="A17"), "It is under way.", "It is done.")
+    worker = perdure.start("worker", "--agent", "shop:careful")
+    assert worker.stderr.readline().startswith("Running")
+    perdure("run", "Refund A17", "--agent", "shop:careful", "--session", "s")
+    assert "A worker carries the run on." in perdure("approve", "s").stderr
+
+
 def test_the_last_line_of_json_has_the_call_that_has_come_to_wait(perdure):
     (perdure.folder / "shop.py").write_text(SHOP)
     perdure.model(call("refund", order="A17"), "It is under way.")

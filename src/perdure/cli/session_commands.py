@@ -144,8 +144,9 @@ class SessionCommands:
             tell(f"Go on with: {(await self._hints(session)).command('resume')}")
 
     async def _has_worker(self, session: Session[Any, Any]) -> bool:
-        due = session.internal.owner.log.due
-        return due is not None and due.program in await self.runtime.internal.store.offered()
+        log = session.internal.owner.log
+        needed = {log.due.program} if log.due else {call.start.agent for call in log.state.background.values()}
+        return bool(needed) and needed <= await self.runtime.internal.store.offered()
 
     async def stop(self, session_id: str) -> None:
         session = await self.runtime.open(session_id)
