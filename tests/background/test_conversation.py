@@ -467,3 +467,13 @@ async def test_a_replay_knows_which_outcomes_were_unknown(wrap, is_settled):
         await session.run("pay")
         assert bool(session.pending) != is_settled
         await replay(agent, session)
+
+
+async def test_a_session_is_opened_while_another_process_goes_on_with_it(sqlite_url, refund):
+    async with Runtime(sqlite_url) as first, Runtime(sqlite_url) as second:
+        session = await first.session(agent_with(background(refund)), "s")
+        await session.run(REFUND)
+        earlier = await first.internal.store.info("s")
+        await session.run("When do you open?")
+        owner = await second.internal.here().owner_of(earlier)
+        assert owner.log.state.window.messages == list(session.conversation.messages)

@@ -83,8 +83,6 @@ class Host:
         owner = SessionOwner(self.services, self.workers, info, self._open_child, self._new_ties)
         if info.entries:
             await owner.log.load(info.entries)
-        if owner.log.state.background:  # whose news may be in the inbox
-            await owner.log.catch_up()
         if (other := self.owners.get(info.id)) not in (None, known):  # opened twice at once
             return other
         self.owners[info.id] = owner
@@ -96,6 +94,8 @@ class Host:
             live.source = state.run.agent
             if state.run.is_parked:
                 live.move_to(AgentState.PAUSED)
+        if state.background:  # whose news may be in the inbox. Only now is it ready to publish newer entries.
+            await owner.log.catch_up()
         return owner
 
     def _new_ties(self, owner: SessionOwner) -> Ties:
