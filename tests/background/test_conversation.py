@@ -477,3 +477,11 @@ async def test_a_session_is_opened_while_another_process_goes_on_with_it(sqlite_
         await session.run("When do you open?")
         owner = await second.internal.here().owner_of(earlier)
         assert owner.log.state.window.messages == list(session.conversation.messages)
+
+
+async def test_with_no_store_a_tool_that_ends_the_run_waits_for_the_outcome_too(research, gate):
+    submit = tool(lambda: "Submitted.", name="submit", description="Submit.", ends_run=True)
+    gate.set()
+    model = ScriptedModel([call("research"), call("submit")], obliging)
+    async with asyncio.timeout(20):
+        assert (await Agent(model, tools=[background(research), submit]).run("Go.")).value == "ok: Found it."

@@ -115,9 +115,10 @@ class Conversation(Ties):
                 await take_back_signals(log, item.call_id)
             if (run := state.active_run) is None:
                 fits = not item.wakes
-            else:  # an answer that the model has offered is for its user, and is not replaced by one to this
-                is_asked_again = run.answer is None or not self._owner.services.is_stored
-                is_asked_again &= run.answer_before_steering is None  # a guard may yet deny that steering
+            elif run.answer is not None:  # which is for its user, and is not replaced by one to this
+                fits = not (self._owner.services.is_stored or state.calls)
+            else:
+                is_asked_again = run.answer_before_steering is None  # else a guard may yet deny that steering
                 follows_prompt = not run.turns and run.start in [slot.ref[0] for slot in state.window.slots[-1:]]
                 fits = is_asked_again and call.is_told and not (follows_prompt or state.calls or run.is_workflow)
             if fits:
