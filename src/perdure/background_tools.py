@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from perdure.agent import Agent
-from perdure.engine.agents.background import Background
 from perdure.engine.agents.handoffs import Handoff
+from perdure.engine.calls.background_tool import Background
 from perdure.tools.base import Tool, Toolset
 from perdure.tools.function import as_tool
 from perdure.types.errors import ConfigError

@@ -485,3 +485,16 @@ async def test_with_no_store_a_tool_that_ends_the_run_waits_for_the_outcome_too(
     model = ScriptedModel([call("research"), call("submit")], obliging)
     async with asyncio.timeout(20):
         assert (await Agent(model, tools=[background(research), submit]).run("Go.")).value == "ok: Found it."
+
+
+async def test_as_a_step_it_is_an_ordinary_call(runtime):
+    @workflow
+    async def double(flow: Flow, number: int) -> int:
+        return 2 * number
+
+    @workflow
+    async def both(flow: Flow) -> list:
+        clerk = agent_with(name="clerk")
+        return [await flow.call(background(double), number=2), await flow.call(background(clerk), task="Hi")]
+
+    assert (await (await runtime.session(both)).run({})).value == [4, "Hello."]

@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from perdure.context import AgentContext
-from perdure.engine.agents.background import unwrapped
 from perdure.engine.agents.config import checked_tools, list_tools
 from perdure.engine.agents.finder import Finder
 from perdure.engine.agents.handoffs import Handoff
+from perdure.engine.calls.background_tool import unwrapped
 from perdure.engine.calls.children import ProgramTool
 from perdure.engine.core.scope import current
 from perdure.tools.base import Arguments, ContextToolset, Tool, Toolset

@@ -4,54 +4,22 @@ That session's run names the agent, so whoever has the agent can carry it on. It
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from msgspec.structs import replace
 
-from perdure.context import AgentContext
 from perdure.engine.calls.admission import Admission, Admitted, admit, validate_again, without_tool
+from perdure.engine.calls.background_tool import Background, unwrapped
 from perdure.engine.calls.executor import Executor
 from perdure.engine.core.background import result_in, start_in, step_of
 from perdure.engine.core.scope import RunScope
 from perdure.journal import entries as e
 from perdure.journal.actions import not_run
 from perdure.journal.transcript import OpenCall, parse_arguments
-from perdure.tools.base import Arguments, Tool
+from perdure.tools.base import Tool
 from perdure.types.jsonable import compact_json
 from perdure.types.text import clean_json
 
 MAX_BACKGROUND = 100  # calls under way in one session
-_LATER = (
-    "It runs in the background: you are told at once that it has started, and its outcome comes in a later message."
-)
-
-
-class Background(Tool):
-    def __init__(self, tool: Tool) -> None:
-        self.tool, self.name, self.description = tool, tool.name, f"{tool.description}\n\n{_LATER}".lstrip()
-        self.repeatable, self.timeout, self.approval_timeout = tool.repeatable, tool.timeout, tool.approval_timeout
-        self.offered_when = tool.offered_when
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        return self.tool.parameters
-
-    def validate(self, arguments: dict[str, Any]) -> Arguments:
-        return self.tool.validate(arguments)
-
-    async def needs_approval(self, ctx: AgentContext[Any], arguments: Any) -> bool:
-        return await self.tool.needs_approval(ctx, arguments)
-
-    async def run(self, ctx: AgentContext[Any], arguments: Any) -> Any:
-        """As a workflow's step it is an ordinary call."""
-        return await self.tool.run(ctx, arguments)
-
-    async def reconcile(self, ctx: AgentContext[Any], arguments: Any) -> Any:
-        return await self.tool.reconcile(ctx, arguments)
-
-
-def unwrapped(tool: Tool) -> Tool:
-    return tool.tool if isinstance(tool, Background) else tool
 
 
 async def start_in_background(scope: RunScope, call: OpenCall, offered: Background) -> Admission:

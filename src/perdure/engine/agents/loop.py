@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, cast
 
-from perdure.engine.agents.background import BackgroundRun, unwrapped
+from perdure.engine.agents.background import BackgroundRun
 from perdure.engine.agents.compaction import compact
 from perdure.engine.agents.definition import Definition
 from perdure.engine.agents.guards import check_answer, check_inputs
@@ -22,6 +22,7 @@ from perdure.engine.agents.handoffs import (
 from perdure.engine.agents.non_answers import asks_again
 from perdure.engine.agents.stretch import AgentStretch
 from perdure.engine.agents.turn import call_model
+from perdure.engine.calls.background_tool import unwrapped
 from perdure.engine.calls.children import ProgramTool
 from perdure.engine.calls.executor import Executor
 from perdure.engine.core.scope import RunScope

@@ -11,13 +11,14 @@ from msgspec.structs import replace
 
 from perdure.context import AgentContext
 from perdure.engine.agents.answers import OutputType
-from perdure.engine.agents.background import Background, start_in_background
+from perdure.engine.agents.background import start_in_background
 from perdure.engine.agents.client_tools import ClientTool, answered_by_client, ask_client
 from perdure.engine.agents.config import TurnConfig, cache_of, edits_of, list_tools
 from perdure.engine.agents.definition import Definition
 from perdure.engine.agents.guards import result_as_answer
 from perdure.engine.agents.handoffs import Handoff
 from perdure.engine.calls.admission import Admission, Admitted, admit, invalid, without_tool, written_arguments
+from perdure.engine.calls.background_tool import Background
 from perdure.engine.calls.results import result_of
 from perdure.engine.core.scope import RunScope
 from perdure.journal.actions import not_run

@@ -7,6 +7,7 @@ from typing import Any
 
 from perdure.context import AgentContext
 from perdure.context.questions import Pause
+from perdure.engine.calls.background_tool import unwrapped
 from perdure.engine.calls.children import ProgramTool
 from perdure.engine.calls.results import exact_result
 from perdure.engine.core.scope import Program
@@ -26,7 +27,7 @@ _PLAIN = frozenset({str, int, float, bool, type(None), list, dict})
 def tool_of(candidate: Tool | Callable[..., Any]) -> Tool:
     """Reading a function's signature into validators takes many times as long as a step, so it is done once."""
     if isinstance(candidate, Tool):
-        return candidate
+        return unwrapped(candidate)
     try:
         return _cached_tool(candidate)
     except TypeError:  # it cannot be hashed
