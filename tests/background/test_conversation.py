@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from datetime import timedelta
 
 import pytest
 
@@ -25,7 +26,7 @@ from perdure import (
     tool,
     workflow,
 )
-from perdure.testing import ReplayError, ScriptedModel, call, replay
+from perdure.testing import ReplayError, ScriptedModel, SimulatedRuntime, call, replay
 from perdure.toolsets import ToolSearch
 from tests.background.shop import OUTCOME, agent_with, obliging, outcomes, runs_in, settled, until
 
@@ -498,3 +499,26 @@ async def test_as_a_step_it_is_an_ordinary_call(runtime):
         return [await flow.call(background(double), number=2), await flow.call(background(clerk), task="Hi")]
 
     assert (await (await runtime.session(both)).run({})).value == [4, "Hello."]
+
+
+@pytest.mark.parametrize("is_sent", [True, False])
+async def test_a_simulated_clock_carries_background_calls_on(is_sent):
+    @workflow
+    async def remind(flow: Flow) -> str:
+        await flow.sleep(timedelta(days=1))
+        await flow.sleep(timedelta(days=1))
+        return "Reminded."
+
+    billing = agent_with(background(remind), name="billing")
+    triage = agent_with(handoff(billing), name="triage")
+    async with SimulatedRuntime() as runtime:
+        for prompt in ("transfer_to_billing", "remind"):
+            if is_sent:
+                await (await runtime.session(triage, "s")).run(prompt)
+            else:
+                await runtime.start(triage, prompt, session="s")
+        await runtime.advance(timedelta(days=1.5))
+        session = await runtime.open("s")
+        assert [task.status for task in session.background] == ["waiting"]
+        await runtime.advance(timedelta(days=1))
+        assert session.conversation.messages[-1].text == "ok: Reminded."

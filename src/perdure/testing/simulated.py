@@ -7,8 +7,9 @@ from typing import Any
 
 from perdure.engine.core.scope import Caller, Deps, Output, Runnable
 from perdure.engine.core.services import Clock, DepsFactory
+from perdure.journal.background import is_background
 from perdure.journal.due import Due, next_due
-from perdure.ports.store import Query
+from perdure.ports.store import Query, SessionInfo
 from perdure.run import Run, resume
 from perdure.runtime import Runtime
 from perdure.session import Session
@@ -71,7 +72,8 @@ class SimulatedRuntime(Runtime):
 
     async def start(self, agent: Runnable[Output, Any], input: object = None, **options: Any) -> Run[Output]:
         run = await super().start(agent, input, **options)
-        self._callers.setdefault((run.session_id, agent.name), Caller(agent.internal))
+        for name in agent.internal.names:
+            self._callers.setdefault((run.session_id, name), Caller(agent.internal))
         return run
 
     async def advance(self, by: Duration | datetime = 0) -> None:
@@ -82,19 +84,26 @@ class SimulatedRuntime(Runtime):
         clock = self._clock
         end = time_ms("The time", by) if isinstance(by, datetime) else clock.now_ms() + duration_ms("The time", by)
         while found := await self._next_due(end):
-            session_id, due = found
+            session_id, due, caller = found
             clock.skip_to(due.at_ms or 0)
-            owner, caller = await self.internal.here().open(session_id), self._callers[session_id, due.program]
+            owner = await self.internal.here().open(session_id)
             run: Run[Any] = await resume(self.internal, owner, due.run_id, caller, retry=False)
             with suppress(RunError):  # the test sees that in the run's own result
                 await run.output()
         clock.skip_to(end)
 
-    async def _next_due(self, end: int) -> tuple[str, Due] | None:
+    async def _next_due(self, end: int) -> tuple[str, Due, Caller] | None:
         host, end, found = self.internal.here(), max(end, self._clock.now_ms()), []
         for info in await host.store.sessions(Query(due_by=end, limit=2**31 - 1)):
             inbox = await (log := (await host.owner_of(info)).log).catch_up()
             due = next_due(log.state, inbox, now := log.clock.now_ms())
-            if due and due.has_come(max(end, now)) and (info.id, due.program) in self._callers:
-                found.append((info.id, due))
+            if due and due.has_come(max(end, now)) and (caller := self._caller_for(info, due)):
+                found.append((info.id, due, caller))
         return min(found, key=lambda one: one[1].at_ms or 0, default=None)
+
+    def _caller_for(self, info: SessionInfo, due: Due) -> Caller | None:
+        """A background call goes on with its conversation's, but has a context of its own."""
+        if not is_background(info.id, info.parent):
+            return self._callers.get((info.id, due.program))
+        caller = self._callers.get((info.parent or "", due.program))
+        return caller and Caller(caller.program, caller.own_deps, caller.approve)
