@@ -209,3 +209,17 @@ async def test_questions_are_passed_on_as_forms(serve, connect, mode):
         assert (surveyed, "'4242'" in paid) == ("[True, Count(files=3), [1, 2]]", True)
         assert (await ask(client, "Again", session="s")).endswith("needs an answer to: Sure?\nThe user declined.")
         assert await ask(client, "Hello", session="s") == "Well again."
+
+
+async def test_a_background_call_that_gets_no_answer_is_cancelled_alone(serve, connect, tmp_path):
+    model = serve(call("remind"), call("survey"), "Both are under way.", "Hello.")
+    async with connect(model, "background") as client, Runtime(f"sqlite:///{tmp_path}/sessions.db") as runtime:
+        assert await ask(client, "Start", session="s") == "Both are under way."
+        session = await runtime.open("mcp:code helper:s")
+        async with asyncio.timeout(20):
+            while any(task.status == "running" for task in session.background):
+                await asyncio.sleep(0.05)
+                await session.refresh()
+        assert await ask(client, "Hello", session="s") == "Hello."
+        await session.refresh()
+        assert [task.name for task in session.background] == ["remind"]

@@ -12,6 +12,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from perdure.engine.sessions import requests
 from perdure.events import ModelStarted, SubagentEvent, ToolStarted
+from perdure.journal.background import unfinished
 from perdure.journal.entries import PendingCall, Wait, WaitStarted
 from perdure.mcp.forms import answer_from, form_for
 from perdure.outputs import ErrorOutputModel
@@ -113,7 +114,7 @@ class AgentCall:
         return questions
 
     async def _answer(self, wait: Wait, answer: object) -> None:
-        """A question that gets no answer, and does not take None for one, ends its run."""
+        """A question that gets no answer, and does not take None for one, ends its run or its background call."""
         form = answer if isinstance(answer, types.ElicitResult) and answer.action == "accept" else None
         try:
             value = answer_from(form.content or {}, wait.schema or {}) if form else None
@@ -121,10 +122,18 @@ class AgentCall:
         except SessionError:  # someone else has answered meanwhile, or it has timed out
             return
         except ValueError as error:
+            if task_id := self._background_call_of(wait):
+                await self._session.cancel(task_id)
+                return
             why = str(error) if form else "The user declined." if answer else "This MCP client has no way to ask."
             self._unanswered = f"The run was stopped, since it needs an answer to: {wait.name}\n{why}"
             self._settled |= {one.id for one in self._session.waits}
             await self._session.interrupt()
+
+    def _background_call_of(self, wait: Wait) -> str | None:
+        log = self._session.internal.owner.log
+        calls = unfinished(log.state, log.latest_inbox).items()
+        return next((id for id, call in calls if any(one.wait_id == wait.id for one in call.waits)), None)
 
     async def _elicit(self, message: str, form: dict[str, Any]) -> types.ElicitResult | types.ElicitRequest | None:
         """The user's reply, or else the request that a newer client is to be sent. None if it cannot ask."""
