@@ -1,4 +1,7 @@
-"""An agent behind `serve_stdio`: `served.py FOLDER [typed | yes | asking | background]`. Its model is at OPENAI_BASE_URL."""
+"""An agent behind `serve_stdio`: `served.py FOLDER [typed | yes | asking | background]`.
+
+Its model is at OPENAI_BASE_URL.
+"""
 
 import asyncio
 import subprocess
