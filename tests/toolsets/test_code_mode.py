@@ -444,3 +444,15 @@ def test_what_cannot_work_is_refused_at_once(monkeypatch):
     monkeypatch.setitem(sys.modules, "pydantic_monty", None)
     with pytest.raises(ConfigError, match=r"perdure\[code\]"):
         CodeMode([])
+
+
+@pytest.mark.parametrize(("aliases", "status"), [([], "paused"), (["first"], "finished")])
+async def test_an_agent_that_takes_a_script_over_is_asked_for_its_approvals_again(shop, done, aliases, status):
+    async with Runtime() as runtime:
+        session = await runtime.session(writes("await refund('A17')", shop, {"name": "first"}), "s")
+        await session.run("Go")
+        await session.approve(session.pending[0].id)
+        session = await runtime.session(writes("", shop, {"name": "second", "aliases": aliases}), "s")
+        assert (await (await session.resume()).output()).status == status
+        assert [one.agent for one in session.pending] == ["second.run_code"] * (status == "paused")
+        assert len(done) == (status == "finished")

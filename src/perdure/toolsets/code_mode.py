@@ -88,7 +88,7 @@ def _require_callable_from_script(tool: object) -> None:
 
 class _RunCode(ProgramTool):
     def __init__(self, program: ScriptProgram, description: str) -> None:
-        self.internal, self.name, self.description = program, program.name, description
+        self.internal, self.name, self.description = program, "run_code", description
 
     @property
     def parameters(self) -> dict[str, Any]:

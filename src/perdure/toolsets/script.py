@@ -52,7 +52,9 @@ class ScriptProgram(WorkflowProgram):
         async def run_code(flow: Flow[Any], code: str) -> str:
             return await _Script(flow, functions, code, limits).run()
 
-        super().__init__(run_code, "run_code", (), agent.limits if agent else Limits(), None)
+        # Named after its agent, so that one who takes the run over is asked for its approvals again.
+        name, *aliases = [f"{one}.run_code" for one in (agent.name, *agent.aliases)] if agent else ["run_code"]
+        super().__init__(run_code, name, tuple(aliases), agent.limits if agent else Limits(), None)
         self.hooks = agent.hooks if agent else self.hooks
 
     async def advance(self, scope: RunScope) -> e.Ending | None:
