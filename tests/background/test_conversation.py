@@ -522,3 +522,29 @@ async def test_a_simulated_clock_carries_background_calls_on(is_sent):
         assert [task.status for task in session.background] == ["waiting"]
         await runtime.advance(timedelta(days=1))
         assert session.conversation.messages[-1].text == "ok: Reminded."
+
+
+async def test_an_unknown_outcome_that_the_model_has_yet_to_read_holds_a_repeat(runtime, gate, done):
+    async def pay() -> str:
+        done.append("paid")
+        await gate.wait()
+        raise UnknownOutcomeError("the bank did not answer")
+
+    async def again(request):
+        gate.set()
+        await until(session, lambda: not session.background)
+        return call("pay")
+
+    agent = Agent(ScriptedModel(call("pay"), again, *[obliging] * 3), tools=[background(pay)])
+    session = await runtime.session(agent)
+    await session.run("Pay.")
+    assert (done, [one.is_repeat for one in session.pending]) == (["paid"], [True])
+    await replay(agent, session)
+
+
+async def test_deleting_its_own_session_cancels_it(runtime, refund):
+    session = await runtime.session(agent_with(background(refund)))
+    await session.run(REFUND)
+    await runtime.delete(session.background[0].session_id)
+    await until(session, lambda: outcomes(session))
+    assert (session.background, session.pending) == ([], [])

@@ -21,6 +21,7 @@ from perdure.hook_lists import Hook, each
 from perdure.hooks import Deny, Hooks
 from perdure.journal import entries as e
 from perdure.journal.cuts import PAGING_TOOL
+from perdure.journal.repeats import fingerprints
 from perdure.journal.transcript import ANSWER_TOOL
 from perdure.ports.model import Model, ModelEvent, ModelReply, ModelRequest
 from perdure.ports.model_settings import Compaction
@@ -55,6 +56,8 @@ class RecordedModel(Model):
         self._calls = {call.part.id: call for call in turn.calls}
         if turn.calls:  # settlements and background outcomes have changed these, and are replayed only as messages
             _scope().state.unknown = set(self._unknown[turn.calls[0].part.id])
+        for held in (call.held for call in turn.calls if call.held and call.held.is_repeat):
+            _scope().state.unknown |= fingerprints(held.name, held.arguments, held.arguments)  # perhaps a parent's
         await post_inputs(_scope().log, turn.inputs)
         message = turn.reply.message  # the engine mints new ids, and leaves the recorded ones in `provider_id`
         parts = [replace(part, provider_id=part.id) if type(part) is ToolCallPart else part for part in message.parts]

@@ -16,9 +16,9 @@ from perdure.hook_lists import each
 from perdure.hooks import Allow, Ask, Deny, Rewrite, ToolCall
 from perdure.journal.actions import not_run, without_result
 from perdure.journal.cuts import head_and_tail
-from perdure.journal.entries import ApprovalRequested, PendingCall, ToolFinished
+from perdure.journal.entries import ApprovalRequested, BackgroundFinished, PendingCall, ToolFinished
 from perdure.journal.repeats import repeated
-from perdure.journal.transcript import Approval, OpenCall, Transcript, parse_arguments
+from perdure.journal.transcript import Approval, OpenCall, parse_arguments
 from perdure.tools.base import Arguments, Tool, schema_digest
 from perdure.tools.threads import call_user
 from perdure.types.errors import ConfigError, ToolError, describe
@@ -165,17 +165,25 @@ def _request(scope: RunScope, call: OpenCall, tool: Tool, arguments: Arguments, 
 
 async def _is_repeat(scope: RunScope, call: OpenCall, arguments: Arguments) -> bool:
     """Whether the same call has an unknown outcome, here or in a session that this one works for."""
-    states = [one.state for one in scope.lineage]
+    logs = [one.log for one in scope.lineage]
     if scope.root.run.is_background:
-        states.append(await _conversation_of(scope.root))
+        logs.append(await _conversation_of(scope.root))
     return any(
-        repeated(state.unknown, call.part.name, parse_arguments(call.part.arguments), arguments.json)
-        for state in states
-        if state.unknown
+        repeated(unknown, call.part.name, parse_arguments(call.part.arguments), arguments.json)
+        for log in logs
+        if (unknown := _unknown_in(log))
     )
 
 
-async def _conversation_of(background: RunScope) -> Transcript:
+def _unknown_in(log: Log) -> set[str]:
+    """What a background call has reported counts even while it is in the inbox."""
+    if not log.state.background:
+        return log.state.unknown
+    outcomes = (item for item in log.latest_inbox.items.values() if type(item) is BackgroundFinished)
+    return log.state.unknown.union(*(outcome.result.unknown for outcome in outcomes))
+
+
+async def _conversation_of(background: RunScope) -> Log:
     """As it is now, since it goes on meanwhile, perhaps in another process."""
     services, kept = background.services, background.live.kept
     if Log not in kept:
@@ -185,7 +193,7 @@ async def _conversation_of(background: RunScope) -> Transcript:
         kept.setdefault(Log, log)
     conversation: Log = kept[Log]
     await conversation.catch_up()
-    return conversation.state
+    return conversation
 
 
 def _format_1_versions(tool: Tool) -> list[str]:

@@ -20,6 +20,7 @@ from perdure.engine.sessions.owner import SessionOwner, Ties
 from perdure.engine.sessions.reading import report_of
 from perdure.engine.sessions.workers import StoreWorkers, Workers
 from perdure.journal.apply import fold
+from perdure.journal.background import is_background
 from perdure.journal.due import Inbox, due_of, next_due
 from perdure.journal.entries import Entry, InboxItem, RunStarted, run_key
 from perdure.journal.report import Report
@@ -122,6 +123,8 @@ class Host:
             await self.store.post(info.id, key, prompt)
 
     async def delete(self, session_id: str) -> None:
+        if (info := await self.store.info(session_id)) and is_background(info.id, info.parent):
+            await background.cancel(await self.owner_of(info))  # or its conversation would wait for it for ever
         for _ in range(_DELETE_ATTEMPTS):  # whoever has just finished a run may still be letting go
             if lease := await self.store.acquire(session_id):
                 break
