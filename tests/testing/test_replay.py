@@ -25,6 +25,7 @@ from perdure import (
 )
 from perdure.testing import ReplayError, ScriptedModel, replay
 from perdure.testing import call as scripted_call
+from perdure.toolsets import ToolSearch
 from tests.support.chat_server import Failure, Reply, call
 
 effects = []
@@ -338,3 +339,17 @@ async def test_an_approval_that_was_asked_again_is_replayed():
         await session.approve(session.pending[0].id)
         await (await session.resume()).output()
         assert [output.value for output in await replay(second, session)] == ["Refunded."]
+
+
+@pytest.mark.parametrize("approval", [False, True])
+async def test_a_toolsets_tool_is_replayed_without_its_defaults_and_validators(approval):
+    def pay(amount: float, currency: str = "EUR") -> str:
+        return "Paid."
+
+    model = ScriptedModel(scripted_call("search_tools", query="pay"), scripted_call("pay", amount="5"), "Done.")
+    hooks = Hooks(before_tool=lambda ctx, call: None if call.name != "pay" or call.arguments["currency"] else Deny(""))
+    agent = Agent(model, tools=[ToolSearch([tool(pay, approval=approval)])], hooks=hooks)
+    async with Runtime() as runtime:
+        session = await runtime.session(agent, approve=lambda call: True)
+        await session.run("Pay.")
+        assert [output.value for output in await replay(agent, session)] == ["Done."]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -11,7 +13,7 @@ from msgspec.structs import replace
 from perdure.journal import entries as e
 from perdure.journal.apply import apply
 from perdure.journal.cuts import PAGING_TOOL, head_and_tail
-from perdure.journal.transcript import ANSWER_TOOL, Transcript
+from perdure.journal.transcript import ANSWER_TOOL, Transcript, parse_arguments
 from perdure.types.messages import Message, ToolCallPart
 
 Input = e.Steered | e.Edited  # what people did to the session
@@ -26,6 +28,13 @@ class Call:
     start: e.ToolStarted | None = None
     values: list[e.ValuesChanged] = field(default_factory=list)  # stored with its result
     result: e.ToolFinished | None = None
+
+    @property
+    def written(self) -> dict[str, Any] | None:
+        """Its arguments as the model gave them, if they can be read."""
+        with suppress(ValueError):
+            return parse_arguments(self.part.arguments)
+        return None
 
 
 @dataclass

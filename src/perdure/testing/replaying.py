@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ from perdure.ports.store import NewSession
 from perdure.run import Run
 from perdure.runtime import Runtime
 from perdure.session import Session
-from perdure.testing.recording import Fact, RecordedRun, ending_of, facts_of, read_runs, unknown_by_call
+from perdure.testing.recording import Call, Fact, RecordedRun, ending_of, facts_of, read_runs, unknown_by_call
 from perdure.testing.stand_ins import RecordedModel, StandIn, offline, post_inputs, set_values
 from perdure.testing.verdicts import Verdicts
 from perdure.types.errors import ConfigError
@@ -134,7 +135,7 @@ def _first_difference(recorded: RecordedRun, now: RecordedRun, ignored: set[str]
 
 
 def _to_repeat(run: RecordedRun, unchecked: set[str]) -> Iterator[Fact]:
-    """Leaves out calls that the end of the run overtook, and refusals by a tool that is not here to repeat them."""
+    """Leaves out calls that the end of the run overtook, and what a tool that is not here has refused or changed."""
     has_finished = run.ending is not None and run.ending.status == "finished"
     last_calls = {call.part.id for call in run.turns[-1].calls} if run.turns and not has_finished else set()
     for fact in facts_of(run):
@@ -142,8 +143,15 @@ def _to_repeat(run: RecordedRun, unchecked: set[str]) -> Iterator[Fact]:
             was_overtaken = call.part.id in last_calls and not (fact.kind == "approval" and call.held)
             if was_overtaken or call.part.name in unchecked:
                 continue
+        if fact.kind == "arguments" and call and call.part.name in unchecked and _was_changed(call):
+            continue
         if not (fact.kind == "ending" and run.was_cut_short):
             yield fact
+
+
+def _was_changed(call: Call) -> bool:
+    """Perhaps by its tool's validation."""
+    return call.start is not None and json.dumps(call.start.arguments) != json.dumps(call.written)
 
 
 def _described(expected: Fact, actual: Fact) -> str:

@@ -29,6 +29,7 @@ from perdure.testing.recording import Call, Input, RecordedRun, Turn
 from perdure.tools.base import Arguments, Tool
 from perdure.tools.threads import call_user
 from perdure.types.errors import ModelError
+from perdure.types.jsonable import with_defaults
 from perdure.types.messages import Message, ToolCallPart
 from perdure.types.text import new_id
 
@@ -94,14 +95,28 @@ class StandIn(Tool):
         return self.real.parameters if self.real else {"type": "object"}
 
     def validate(self, arguments: dict[str, Any]) -> Arguments:
-        return self.real.validate(arguments) if self.real else super().validate(arguments)
+        if self.real:
+            return self.real.validate(arguments)
+        for call in self._recorded_with(arguments):  # hooks see the defaults that the real one filled in
+            if settled := call.held or call.start:
+                return Arguments(with_defaults(arguments, settled.arguments), arguments)
+        return super().validate(arguments)
 
     async def needs_approval(self, ctx: AgentContext[Any], arguments: Any) -> bool:
         if self.real:
             return await self.real.needs_approval(ctx, arguments)
-        log = _scope().log
-        calls = [self._model.recorded(log, call_id) for call_id in log.state.calls]
-        return any(call.held and (call.held.name, call.held.arguments) == (self.name, arguments) for call in calls)
+        return any(call.held for call in self._recorded_with(arguments))
+
+    def _recorded_with(self, arguments: dict[str, Any]) -> list[Call]:
+        """Those of its open calls that were written with these arguments, or held with them."""
+        if (scope := current.get()) is None:
+            return []
+        calls = [self._model.recorded(scope.log, call_id) for call_id in scope.state.calls]
+        return [
+            call
+            for call in calls
+            if call.part.name == self.name and arguments in (call.written, call.held and call.held.arguments)
+        ]
 
     async def run(self, ctx: AgentContext[Any], arguments: Any) -> e.ToolFinished:
         call = self._model.recorded(_scope().log, ctx.idempotency_key)
