@@ -28,7 +28,7 @@ from perdure.tools.base import Tool
 from perdure.tools.stored import to_stored
 from perdure.types.collections import refuse_change
 from perdure.types.conversation import ConversationState, Projection
-from perdure.types.errors import ConfigError
+from perdure.types.errors import ConfigError, SessionError
 from perdure.types.event import AgentEvent
 from perdure.types.input import AgentInput
 from perdure.types.lifecycle import AgentState
@@ -172,7 +172,10 @@ class Session(Generic[Output, Deps]):
         A key counts once.
         """
         steering = e.Steered(AgentInput.of(input).to_message(), key=None if key is None else require_name(key, "A key"))
-        await requests.post(await self.internal.here(), e.steer_key(key or new_id()), steering)
+        owner, caller = await self.internal.here(), self.internal.caller
+        if caller.program.kind == "workflow" if caller else (run := owner.log.state.run) and run.is_workflow:
+            raise SessionError("A workflow has no model to read a steering message; send it a signal")
+        await requests.post(owner, e.steer_key(key or new_id()), steering)
 
     async def interrupt(self) -> None:
         """Abandon the active run, keeping its text and results so far. Queued prompts are still served.

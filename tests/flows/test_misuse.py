@@ -4,14 +4,15 @@ import asyncio
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 
 import pytest
 from pydantic import BaseModel, Field
 
-from perdure import Agent, ConfigError, Flow, Limits, RunError, Runtime, tool, workflow
-from perdure.testing import ScriptedModel, SimulatedRuntime, replay
+from perdure import Agent, ConfigError, Flow, Limits, RunError, Runtime, SessionError, tool, workflow
+from perdure.testing import ScriptedModel, SimulatedRuntime, call, replay
 from tests.support.needs import ROOT
 
 
@@ -198,6 +199,7 @@ async def test_a_function_with_no_named_parameters_is_a_step():
 
 def test_a_type_checker_follows_steps():
     program = """
+from contextlib import suppress
 from datetime import datetime
 from typing import assert_type
 from perdure import Agent, AgentContext, Flow, Runtime, tool, workflow
@@ -248,3 +250,47 @@ async def test_a_workflows_session_cannot_be_given_to_replay(runtime):
     await session.run({})
     with pytest.raises(ConfigError, match="SimulatedRuntime"):
         await replay(job, session)
+
+
+async def test_a_workflow_cannot_be_steered(runtime):
+    @workflow
+    async def job(flow: Flow) -> str:
+        return await flow.ask("Why?")
+
+    session = await runtime.session(job)
+    await session.run({})
+    for handle in (session, await runtime.open(session.id)):
+        with pytest.raises(SessionError, match="send it a signal"):
+            await handle.steer("Hurry")
+
+
+@pytest.mark.parametrize("place", ["step", "failed step", "tool"])
+async def test_a_nested_session_cannot_be_deleted_while_its_parent_would_run_it_again(runtime, done, place):
+    def pay() -> None:
+        done.append("paid")
+
+    @workflow
+    async def inner(flow: Flow) -> str:
+        await flow.call(pay)
+        if place == "failed step" and "mended" not in done:
+            raise ValueError("broken")
+        return await flow.ask("Why?")
+
+    @workflow
+    async def outer(flow: Flow) -> str:
+        return await flow.run(inner, {})
+
+    program = Agent(ScriptedModel(call("inner"), "Done."), tools=[inner]) if place == "tool" else outer
+    session = await runtime.session(program)
+    with suppress(RunError):
+        await session.run({} if program is outer else "Go")
+    (part,) = await runtime.sessions(parent=session.id)
+    with pytest.raises(SessionError, match="could repeat a call"):
+        await runtime.delete(part.id)
+
+    done.append("mended")
+    await (await session.resume()).output()
+    await session.answer(session.waits[0].id, "Because")
+    await (await session.resume()).result()
+    assert done.count("paid") == 1
+    await runtime.delete(part.id)

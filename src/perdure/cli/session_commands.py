@@ -18,7 +18,6 @@ from perdure import (
     PendingCall,
     Runtime,
     Session,
-    SessionError,
     SessionInfo,
     Wait,
     events,
@@ -184,13 +183,7 @@ class SessionCommands:
 
     async def delete(self, session_ids: Sequence[str]) -> None:
         for session_id in session_ids:  # a mistyped id stops it before anything is gone
-            session = await self.runtime.open(session_id)
-            whole = await whose_run.outermost(self.runtime, session)
-            if whole is not session and (whole.background or await whose_run.needed_by(whole)):
-                raise SessionError(
-                    f"Session {session_id!r} is a part of {whole.id!r}, which has work to finish and could repeat a "
-                    "call without it. Delete that one, or wait until it is through."
-                )
+            await self.runtime.open(session_id)
         for session_id in dict.fromkeys(session_ids):
             await self.runtime.delete(session_id)
             tell(f"Deleted {session_id}.")

@@ -33,7 +33,6 @@ from perdure.types.input import AgentInput
 from perdure.types.jsonable import with_defaults
 from perdure.types.output import RunError
 from perdure.types.text import new_id, require_name
-from perdure.workflows import Workflow
 
 _RECONNECT_SECONDS = 5
 AnySession = Session[Any, Any]
@@ -143,9 +142,6 @@ class Work:
                 return self._attend(session, await session.send(prompt, key=key))
 
     async def steer(self, session: AnySession, message: AgentInput, key: str | None = None) -> None:
-        run = session.internal.owner.log.state.run
-        if isinstance(session.agent, Workflow) or (session.agent is None and run and run.is_workflow):
-            raise SessionError("A workflow has no model to read a steering message; send it a signal")
         async with self.lock(session.id):
             if key is not None and (sent := await self._store.find(session.id, steer_key(require_name(key, "A key")))):
                 if isinstance(sent[1], Steered) and sent[1].message != message.to_message():

@@ -10,7 +10,7 @@ from dataclasses import replace as changed
 from msgspec.structs import replace
 
 from perdure.engine.core import metrics
-from perdure.engine.core.abandon import CHILD_RUN
+from perdure.engine.core.abandon import CHILD_RUN, child_id
 from perdure.engine.core.event_loop import require_outside_workflow
 from perdure.engine.core.log import Log
 from perdure.engine.core.scope import Caller, Child
@@ -45,6 +45,15 @@ def new_session(
 def _require_same_parent(found: SessionInfo, wanted: SessionInfo) -> None:
     if found.parent != wanted.parent:
         raise SessionError(f"The session id {found.id!r} is taken by a part of another session; choose another")
+
+
+def _is_needed_by(parent: SessionOwner, child: SessionInfo) -> bool:
+    """Whether the parent would go on with this child, and so would start it afresh if it were gone."""
+    state = parent.log.state
+    if any(child.id == child_id(parent.id, call) for call in state.calls.values()):
+        return True
+    may_retry_steps = state.run is not None and state.run.is_workflow and (state.run.is_active or state.run.can_retry)
+    return may_retry_steps and child.status != "finished"
 
 
 class Host:
@@ -123,8 +132,14 @@ class Host:
             await self.store.post(info.id, key, prompt)
 
     async def delete(self, session_id: str) -> None:
-        if (info := await self.store.info(session_id)) and is_background(info.id, info.parent):
-            await background.cancel(await self.owner_of(info))  # or its conversation would wait for it for ever
+        if (info := await self.store.info(session_id)) and info.parent is not None:
+            if is_background(info.id, info.parent):
+                await background.cancel(await self.owner_of(info))  # or its conversation would wait for it for ever
+            elif _is_needed_by(await self.open(info.parent), info):
+                raise SessionError(
+                    f"Session {session_id!r} is a part of {info.parent!r}, which has work to finish and could repeat a "
+                    "call without it. Delete the outermost session, or wait until that work is through."
+                )
         for _ in range(_DELETE_ATTEMPTS):  # whoever has just finished a run may still be letting go
             if lease := await self.store.acquire(session_id):
                 break
