@@ -126,7 +126,7 @@ def read_runs(entries: Sequence[e.Entry], instructions: str = "") -> list[Record
 
 def unknown_by_call(entries: Sequence[e.Entry]) -> dict[str, frozenset[str]]:
     """The fingerprints of the calls whose outcome was unknown when a model asked for each call."""
-    state, found = Transcript(), {}
+    state, found = Transcript(), dict[str, frozenset[str]]()
     for entry in entries:
         apply(state, entry)
         if type(entry) is e.ModelReplied:
