@@ -131,3 +131,40 @@ def test_metrics_show_what_one_would_page_on(store_url):
         "perdure.tokens input": 10,
         "perdure.tokens output": 0,
     }
+
+
+NESTED_METRICS = """
+import asyncio, json
+from collections import Counter
+from opentelemetry import metrics
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from perdure import UnknownOutcomeError, background, workflow
+from tests.operations.conftest import *
+
+def pay():
+    raise UnknownOutcomeError("the bank did not answer")
+
+@workflow
+async def claim(flow):
+    await flow.call(pay)
+
+metrics.set_meter_provider(MeterProvider([reader := InMemoryMetricReader()]))
+tools = [claim, background(scripted(says(), name="helper").as_tool())]
+scripted(call("claim"), call("helper", task="Go"), "Started", "Done", tools=tools).run_sync("Go")
+found = Counter()
+for metric in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics:
+    for point in metric.data.data_points:
+        found[f"{metric.name} {point.attributes.get('gen_ai.agent.name')}"] += point.value
+print(json.dumps(+found))
+"""
+
+
+def test_metrics_count_once_what_a_nested_or_a_background_call_has_done():
+    done = subprocess.run([sys.executable, "-c", NESTED_METRICS], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == {
+        "perdure.outcomes.unknown claim": 1,
+        "perdure.tokens helper": 10,
+        **{f"perdure.runs.ended {name}": 1 for name in ("clerk", "claim", "helper")},
+    }

@@ -38,18 +38,20 @@ def count_entries(run: RunState | None, entries: Iterable[e.Entry]) -> None:
     """For each commit that this process has made."""
     if _METRICS in sys.modules:
         for entry in entries:
-            _count(_made_once(), run.agent if run else "", entry)
+            if not (type(entry) is e.RunEnded and run and run.is_background):  # which is a call, and no agent's run
+                _count(_made_once(), run.agent if run else "", entry)
 
 
 def _count(instruments: "_Instruments", agent: str, entry: e.Entry) -> None:
+    """What a sub-agent, a workflow or a background call has done is counted in its own session, and not again here."""
     labels = {"gen_ai.agent.name": agent}
     if type(entry) is e.RunEnded:
         limit = {"perdure.limit": entry.limit} if entry.limit else {}
         instruments.runs.add(1, {**labels, "perdure.status": entry.status, **limit})
-    elif type(entry) is e.ToolFinished:  # a sub-agent's tokens are counted in its own session
-        if entry.outcome == "unknown":
+    elif type(entry) is e.ToolFinished:
+        if entry.outcome == "unknown" and not entry.unknown:
             instruments.unknown.add(1, {**labels, "gen_ai.tool.name": entry.name})
-    else:
+    elif type(entry) is not e.BackgroundFinished:
         for usage in e.usage_of(entry):
             for kind, tokens in (("input", usage.input_tokens), ("output", usage.output_tokens)):
                 instruments.tokens.add(
