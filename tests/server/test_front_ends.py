@@ -6,15 +6,15 @@ import threading
 
 import pytest
 
-from perdure import Agent, Compaction, Deny, Hooks, Limits, background, handoff, tool
+from perdure import Agent, Budget, Compaction, Deny, Hooks, Limits, Runtime, background, handoff, tool
 from perdure.mcp import MCPServer
-from perdure.server import kept_threads
+from perdure.server import AgentServer, kept_threads
 from perdure.server.thread import Thread
 from perdure.toolsets import CodeMode, ToolSearch
 from tests.mcp.test_elicitation import ASKING_PEER
 from tests.server import test_agui, test_ai_sdk
 from tests.server.clients import LOCATE, claim, js, read  # noqa: F401
-from tests.server.conftest import TOKEN, add, eventually, refund
+from tests.server.conftest import TOKEN, Client, add, eventually, refund, running
 from tests.server.test_openai import HI, TOOLS, answered, complete, sdk
 from tests.support.chat_server import Reply, call
 
@@ -30,6 +30,10 @@ class AgUi(test_agui.Page):
         self.run()
 
     def reconnect(self):
+        self.run()
+
+    def regenerate(self):
+        self.do("agent.setMessages(agent.messages.slice(0, agent.messages.findLastIndex((m) => m.role == 'user') + 1))")
         self.run()
 
     def answer(self, value):
@@ -51,6 +55,9 @@ class AiSdk(test_ai_sdk.Page):
 
     def reconnect(self):
         self.do("chat.resumeStream()")
+
+    def regenerate(self):
+        self.do("chat.regenerate()")
 
     def answer(self, value):
         for part in [one for one in self.parts if one["type"] == "dynamic-tool" and one["state"] == "input-available"]:
@@ -100,6 +107,20 @@ def test_going_back_does_not_bring_back_what_a_guard_took_out(serve, start, page
     ours.say("Again 4242")
     ours.edit("Again 4242", "Thanks")
     assert read(model) == ["Card …", "Thanks"]
+
+
+def test_another_reply_to_a_run_that_has_reached_its_budget_repeats_no_call(serve, store, page):
+    cap, paid = {"ann": 1}, []
+    model = serve(lambda body: Reply(calls=[call("pay")], usage=(10, 2)) if len(body["messages"]) == 1 else "Paid.")
+    agent = Agent(model.model(), tools=[tool(lambda: paid.append(1), name="pay", description="Pay.")])
+    runtime = Runtime(store, budgets=[Budget("owner", tokens=cap.get, per="month")])
+    with running(AgentServer(agent, runtime=runtime, authenticate=lambda _: "ann")) as url, Client(url) as client:
+        ours = page(client)
+        assert "budget" in str(ours.say("Pay"))
+        ours.regenerate()
+        cap.clear()
+        ours.regenerate()
+        assert (ours.texts, paid) == (["Pay", "Paid."], [1])
 
 
 def test_going_back_to_before_a_compaction(serve, start, page):

@@ -3,6 +3,7 @@
 from itertools import takewhile
 from typing import Any, cast
 
+from perdure.engine.core.budgets import BUDGET
 from perdure.engine.core.scope import Runnable
 from perdure.engine.sessions import decisions, requests
 from perdure.journal import entries as e
@@ -178,7 +179,7 @@ class _Intake:
     def _wants_retry(self) -> bool:
         """A failed run goes on from its last good entry, so that its tools do not run again."""
         ending, run = self._thread.ending, self._thread.state.run
-        has_failed = ending is not None and ending.status == "failed" and ending.limit is None
+        has_failed = ending is not None and ending.status == "failed" and ending.limit in (None, BUDGET)
         if not (has_failed and run and run.can_retry) or self._request.wants_new_reply == "no" or self._is_repeat():
             return False
         last = next((one.id for one in reversed(self._request.messages) if isinstance(one, UserMessage)), "")
