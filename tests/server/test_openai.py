@@ -1,10 +1,11 @@
 import json
+import threading
 
 import openai
 import pytest
 from pydantic import BaseModel
 
-from perdure import Agent, Allow, Deny, Hooks, Limits, tool
+from perdure import Agent, Allow, Deny, Hooks, Limits, background, tool
 from tests.server.clients import LOCATE, read, remind
 from tests.server.conftest import TOKEN, add, cause, eventually, refund
 from tests.support.chat_server import Failure, Reply, call
@@ -83,6 +84,21 @@ def test_structured_output_is_json_and_a_key_runs_once(serve, start):
         assert text_of(api.chat.completions.create(**request, stream=True)) == '{"total":3}'
         assert api.chat.completions.create(**request).choices[0].message.content == '{"total":3}'
     assert len(model.requests) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("later", ["It was found.", call("refund", order="A1"), Failure(400, "Not today")])
+def test_a_repeated_request_is_not_answered_by_a_run_that_a_background_call_has_woken(serve, start, stream, later):
+    done = threading.Event()
+    research = tool(lambda: done.wait(20), name="research", description="Take a long time.")
+    model = serve(call("research"), Reply("Started.", usage=(10, 2)), later)
+    with sdk(client := start(Agent(model.model(), tools=[background(research), refund]))) as api:
+        request = {"messages": HI, "extra_headers": {"Idempotency-Key": "k"}}
+        first = complete(api, False, **request)
+        done.set()
+        eventually(lambda: len(model.requests) == 3 and not client.ok("GET", "/v1/runs", status="running")["runs"])
+        again = complete(api, stream, **request)
+    assert again.choices[0].message.content == "Started." and (stream or again.usage == first.usage)
 
 
 def test_a_bad_request_leaves_no_session(serve, start):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
@@ -64,6 +64,14 @@ class Item(Struct):
         return "".join(part.text for part in self.message.parts if type(part) is ReasoningPart)
 
 
+class Ended(NamedTuple):
+    """A run that is no longer the latest."""
+
+    report: Report
+    ending: e.RunEnded
+    items: int  # that the thread had by then
+
+
 class Thread:
     """Unlike the model's window, it is not shortened by compaction."""
 
@@ -78,6 +86,7 @@ class Thread:
         self.settled: dict[str, e.ApprovalDecided | e.WaitEnded] = {}  # by the id of the call or the wait
         self.report = Report()  # of the latest run
         self.ending: e.RunEnded | None = None
+        self.last_prompted: Ended | None = None  # once a background call's outcome has woken a run after it
         self.was_cut_off = False  # the latest run's process stopped while it was at work
         self.size = self.last_at = 0  # the bytes of its entries, and the time of the last
         self.last_handoff = 0  # its seq
@@ -147,6 +156,10 @@ class Thread:
         apply(self.state, entry)
         self.size, self.last_at = self.size + len(to_json(entry)), entry.at
         if type(entry) is e.RunStarted:
+            if not entry.is_woken:
+                self.last_prompted = None
+            elif self.last_prompted is None and self.ending is not None:
+                self.last_prompted = Ended(self.report, self.ending, len(self.items))
             self.report, self.ending, self.was_cut_off = Report(), None, False
             if entry.client and entry.client.request_id:
                 self.request_ids.add(entry.client.request_id)

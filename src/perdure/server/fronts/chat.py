@@ -23,7 +23,7 @@ from perdure.server.fronts.intake import follower_of, take
 from perdure.server.fronts.request import SESSION_HEADER, FrontRequest, Json, Result, UserMessage
 from perdure.server.schemas import IdempotencyKey, InPath
 from perdure.server.service import Service
-from perdure.server.thread import Thread
+from perdure.server.thread import Ended, Thread
 from perdure.types.deltas import ModelRetry, TextDelta
 from perdure.types.errors import AgentError, ConfigError
 from perdure.types.jsonable import compact_json
@@ -117,17 +117,28 @@ class _Completion:
     def __init__(self, service: Service, follower: Follower, first: int, *, streams_text: bool) -> None:
         self._service, self._follower, self._thread = service, follower, follower.thread
         self._first, self.streams_text = first, streams_text
+        self._run_id = follower.run_id
+
+    @property
+    def _ended(self) -> Ended | None:
+        """The request's run, if a background call has since woken another, which is no part of the completion."""
+        ended = self._thread.last_prompted
+        return ended if ended and self._run_id in (None, ended.ending.run_id) else None
 
     async def text(self, *, can_take_back: bool) -> AsyncGenerator[str, None]:
         """All that the agent says, between its calls too."""
-        said = [item.message.text for item in self._thread.items[self._first :] if not item.is_users]
-        if past := "\n\n".join(filter(None, said)):
+        items = self._thread.items[self._first : self._ended.items if self._ended else None]
+        if past := "\n\n".join(filter(None, (item.message.text for item in items if not item.is_users))):
             yield past
+        if self._ended:
+            return
         gap, is_mid_reply = "\n\n" if past else "", False
         try:
             async with aclosing(self._follower.updates()) as updates:
                 async for update in updates:
                     match update:
+                        case e.RunStarted() if self._ended:
+                            return
                         case TextDelta(text):
                             yield gap + text
                             gap, is_mid_reply = "", True
@@ -145,9 +156,10 @@ class _Completion:
 
     def message(self) -> tuple[Json, str]:
         """With its finish reason. Call it when the text has ended."""
-        thread, ending = self._thread, self._thread.ending
+        thread, run = self._thread, self._ended or self._thread
+        asks, ending = [] if self._ended else thread.asks, run.ending
         message: Json = {"role": "assistant", "refusal": None}
-        if theirs := [ask for ask in thread.asks if type(ask) is e.WaitStarted and ask.kind == "tool"]:
+        if theirs := [ask for ask in asks if type(ask) is e.WaitStarted and ask.kind == "tool"]:
             calls = [
                 {
                     "id": _call_id(thread, wait.via or ""),
@@ -157,7 +169,7 @@ class _Completion:
                 for wait in theirs
             ]
             return message | {"content": thread.items[-1].message.text or None, "tool_calls": calls}, "tool_calls"
-        if thread.asks:
+        if asks:
             why = "is waiting for approval or an answer. Give it in the inspector, or by the REST routes"
             raise self._unfinished("run_paused", why)
         if ending is None:
@@ -166,12 +178,13 @@ class _Completion:
             raise self._unfinished("run_failed", f"failed: {ending.error}")
         if ending.status == "interrupted":
             raise self._unfinished("run_interrupted", "was interrupted")
-        output = thread.report.output(None)
+        output = run.report.output(None)
         return message | {"content": output.to_text()}, "length" if output.metadata.get("perdure.truncated") else "stop"
 
     def usage(self) -> Json:
         """Less what the completion that handed out the calls has reported."""
-        used = self._thread.report.usage[self._thread.items[self._first - 1].model_calls if self._first else 0 :]
+        report = (self._ended or self._thread).report
+        used = report.usage[self._thread.items[self._first - 1].model_calls if self._first else 0 :]
         return TokenUsage(sum(one.input_tokens for one in used), sum(one.output_tokens for one in used)).to_dict()
 
     def _unfinished(self, code: str, why: str) -> Refusal:
