@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from perdure import Budget, ConfigError, Flow, Message, RunError, Runtime, StopReason, workflow
+from perdure import Budget, ConfigError, Flow, Message, RunError, Runtime, StopReason, background, workflow
 from perdure.models import ModelReply, Usage
 from perdure.testing import call
 from perdure.types.budget import period_start
@@ -110,3 +110,16 @@ def test_a_period_starts_by_the_calendar(per, day):
 def test_a_budget_that_makes_no_sense_is_refused(make):
     with pytest.raises(ConfigError):
         make()
+
+
+async def test_a_background_call_is_held_to_the_budget_that_its_spending_counts_under(store_url):
+    helper = scripted(says(), name="helper")
+    agent = scripted(call("helper", task="Go"), says(), tools=[background(helper.as_tool(approval=True))])
+    async with Runtime(store_url, budgets=[Budget("tenant", tokens={"rich": None, "poor": 0}.get)]) as runtime:
+        session = await runtime.session(agent, metadata={"tenant": "rich"})
+        await session.run("Go")
+        await session.set_metadata({"tenant": "poor"})
+        await session.approve(session.pending[0].id)
+        while session.background:
+            await asyncio.sleep(0.01)
+        assert [row.group for row in await runtime.usage(group_by="tenant")] == ["rich"]

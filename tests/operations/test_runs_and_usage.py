@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
@@ -168,3 +169,15 @@ def test_metrics_count_once_what_a_nested_or_a_background_call_has_done():
         "perdure.tokens helper": 10,
         **{f"perdure.runs.ended {name}": 1 for name in ("clerk", "claim", "helper")},
     }
+
+
+async def test_an_import_counts_sub_agents_whose_requests_are_alike_to_the_millisecond(runtime):
+    helper = scripted(says(), says(), name="helper").as_tool()
+    agent = scripted([call("helper", task="One"), call("helper", task="Two")], says(), tools=[helper])
+    async with Runtime() as first:
+        session = await first.session(agent)
+        await session.run("Go")
+        exported = re.sub(r'"at":\d+', f'"at":{session.info.created_ms + 60_000}', await session.export())
+    for id in ("s", "copy"):
+        await runtime.import_session(exported, id=id)
+        assert [row.requests for row in await runtime.usage()] == [4]

@@ -8,10 +8,13 @@ from msgspec import Struct, field
 
 from perdure.journal import entries as e
 from perdure.ports.operations import RunInfoStatus, UnknownCall
+from perdure.ports.store import SessionInfo
 from perdure.types.messages import Usage
 from perdure.types.pricing import cost_of
+from perdure.types.text import new_id
 
 _MAX_TEXT = 2_000  # of an error; the journal has all of it
+_CALL_ID_LENGTH = len(new_id("call"))
 _MAX_TOKENS = 10**12  # of one request, so that no provider's count can overflow a sum
 
 
@@ -45,9 +48,10 @@ class RunChange(Struct):
     settled: list[str] = field(default_factory=list)  # ids of calls, which may be an earlier run's
 
 
-def changes_in(entries: Iterable[e.Entry], head: int) -> list[RunChange]:
+def changes_in(session_id: str, entries: Iterable[e.Entry], head: int) -> list[RunChange]:
     """For the entries that follow number `head`."""
     changes = [RunChange()]
+    call_id = session_id[-_CALL_ID_LENGTH:] if session_id.startswith("call_", -_CALL_ID_LENGTH) else ""
     for seq, entry in enumerate(entries, head + 1):
         change = changes[-1]
         match entry:
@@ -68,26 +72,27 @@ def changes_in(entries: Iterable[e.Entry], head: int) -> list[RunChange]:
                 change.unknown.append(UnknownCall(result.call_id, _storable(result.name), seq))
         for index, usage in enumerate(e.usage_of(entry)):
             is_own = not isinstance(entry, e.ToolFinished | e.BackgroundFinished)
-            _spend(change, _request(usage, entry.at, (seq, index)), is_own)
+            _spend(change, _request(usage, entry.at, (call_id, seq, index)), is_own)
     return changes[1:] if changes[0] == _NO_CHANGE else changes
 
 
 _NO_CHANGE = RunChange()
 
 
-def changes_since_creation(entries: Sequence[e.Entry], created_ms: int) -> list[RunChange]:
+def changes_since_creation(info: SessionInfo, entries: Sequence[e.Entry]) -> list[RunChange]:
     """For a whole journal. What is older than its session is a fork's inherited past, and belongs to the origin."""
-    start = next((at for at, entry in enumerate(entries) if entry.at > created_ms), len(entries))
+    start = next((at for at, entry in enumerate(entries) if entry.at > info.created_ms), len(entries))
     for at in reversed(range(start)):  # a prompt may be written before its session is
         if type(entries[at]) is e.RunEnded:
             break
         if type(entries[at]) is e.RunStarted:
             start = at
             break
-    return changes_in(entries[start:], start)
+    return changes_in(info.id, entries[start:], start)
 
 
-def _request(usage: Usage, at_ms: int, place: tuple[int, int]) -> Request:
+def _request(usage: Usage, at_ms: int, place: tuple[str, int, int]) -> Request:
+    """`place` starts with the call that a nested session is for, since such sessions all have the same run id."""
     cost, model = cost_of([usage]), _storable(usage.model)
     counts = [min(max(count, 0), _MAX_TOKENS) for count in (usage.input_tokens, usage.output_tokens)]
     digest = zlib.crc32(f"{place} {counts} {model}".encode())

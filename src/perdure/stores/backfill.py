@@ -32,7 +32,7 @@ def work_out(
     entries: list[Entry] = []
     with suppress(StoreError, UnicodeError):
         entries.extend(map(codec.decode, bodies))
-    return _due(info, entries, inbox), changes_since_creation(entries, info.created_ms)
+    return _due(info, entries, inbox), changes_since_creation(info, entries)
 
 
 def _due(info: SessionInfo, entries: list[Entry], inbox: Mapping[str, InboxItem]) -> Due | None:

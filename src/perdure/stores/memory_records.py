@@ -53,7 +53,7 @@ class Records:
     def _catch_up(self) -> None:
         pending, self._pending = self._pending, []
         for info, metadata, entries, head in pending:
-            changes = changes_since_creation(entries, info.created_ms) if head is None else changes_in(entries, head)
+            changes = changes_since_creation(info, entries) if head is None else changes_in(info.id, entries, head)
             for change in changes:
                 agent = self._apply(runs := self._runs[info.id], change, info.agent)
                 for request in change.requests:

@@ -24,7 +24,7 @@ def is_out_of_budget(state: Transcript) -> bool:
 async def check_budgets(scope: RunScope, model: str) -> None:
     """Before a request to `model`. Raises `LimitError`."""
     services = scope.services
-    if not services.budgets or (info := await services.store.info(scope.root.log.session_id)) is None:
+    if not services.budgets or (info := await services.store.info(scope.root.conversation_id)) is None:
         return
     now = to_datetime(services.clock.now_ms())
     for budget in services.budgets:

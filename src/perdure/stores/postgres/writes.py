@@ -81,7 +81,7 @@ def create(new: NewSession) -> Call:
         _request(),
         *(info.id, info.agent, info.status, codec.to_json(info.metadata).decode(), info.parent, info.forked_from),
         *(min(info.total_tokens, 2**63 - 1), info.created_ms, info.updated_ms, _array(labels(info.metadata))),
-        *(tags_column(info), _changes(changes_since_creation(new.entries, info.created_ms)), *due_columns(new.due)),
+        *(tags_column(info), _changes(changes_since_creation(info, new.entries)), *due_columns(new.due)),
         *_journal(new.entries, media),
         *(_array(new.inbox), _array(item.event_type for item in items), _bodies(items, media)),
         *(_array(row[column] for row in asked) for column in range(3)),
@@ -121,7 +121,7 @@ def append(lease: Lease, commit: Commit) -> Call:
         *(lease.session_id, lease.epoch, commit.head, _array(commit.taken)),
         *(commit.status, min(commit.total_tokens, 2**63 - 1), now_ms(), commit.snapshot),
         *(*due_columns(commit.due), commit.inbox_version, _array(ended_runs(commit.entries))),
-        _changes(changes_in(commit.entries, commit.head)),
+        _changes(changes_in(lease.session_id, commit.entries, commit.head)),
         *_journal(commit.entries, media),
         *_files(media),
     )

@@ -91,7 +91,7 @@ def create(db: Connection, sessions: Sequence[NewSession]) -> bool:
         assert n is not None
         _label(db, n, new.info.metadata)
         _add_entries(db, n, 0, new.entries)
-        record(db, n, changes_since_creation(new.entries, new.info.created_ms), is_imported=True)
+        record(db, n, changes_since_creation(new.info, new.entries), is_imported=True)
         for key, item in new.inbox.items():
             _add_to_inbox(db, n, key, item)
     return True
@@ -170,7 +170,7 @@ def append(db: Connection, lease: Lease, commit: Commit) -> int:
             raise lease_lost(lease.session_id)
         db.executemany("DELETE FROM inbox WHERE session = ? AND key = ?", taken)
     _add_entries(db, n, commit.head, commit.entries)
-    record(db, n, changes_in(commit.entries, commit.head))
+    record(db, n, changes_in(lease.session_id, commit.entries, commit.head))
     changes = "head = ?, total_tokens = ?, updated_ms = ?, staged = NULL"
     values: list[Any] = [commit.head + len(commit.entries), min(commit.total_tokens, 2**63 - 1), now_ms()]
     if status != commit.status:  # so that its index is written only when it changes
