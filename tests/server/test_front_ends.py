@@ -6,7 +6,19 @@ import threading
 
 import pytest
 
-from perdure import Agent, Budget, Compaction, Deny, Hooks, Limits, Runtime, background, handoff, tool
+from perdure import (
+    Agent,
+    Budget,
+    Compaction,
+    Deny,
+    Hooks,
+    Limits,
+    Runtime,
+    UnknownOutcomeError,
+    background,
+    handoff,
+    tool,
+)
 from perdure.mcp import MCPServer
 from perdure.server import AgentServer, kept_threads
 from perdure.server.thread import Thread
@@ -178,6 +190,30 @@ def test_a_reconnect_brings_the_reply_to_a_background_call(serve, start, page):
     eventually(lambda: len(model.requests) == 3 and client.ok("GET", "/v1/sessions", status="finished")["sessions"])
     ours.reconnect()
     assert ours.texts == ["Look", "Started.", "It was found."]
+
+
+def test_going_back_keeps_what_has_been_learnt_of_earlier_calls(serve, start, page):
+    done = threading.Event()
+
+    def pay() -> str:
+        """Take a long time."""
+        done.wait(20)
+        raise UnknownOutcomeError("the bank did not answer")
+
+    model = serve(lambda body: call("pay") if body["messages"][-1]["content"] == "Pay" else "Noted.")
+    ours = page(client := start(Agent(model.model(), tools=[background(pay)])))
+    ours.say("Pay")
+    ours.say("Open?")
+    done.set()
+    [run] = eventually(lambda: client.ok("GET", "/v1/runs", unknown=True, status="finished")["runs"])
+    client.ok("POST", f"/v1/sessions/{run['session_id']}/calls/{run['unknown'][0]['id']}/settle", {"happened": True})
+    for old, new in [("Open?", "Closed?"), ("Closed?", "When?")]:
+        ours.edit(old, new)
+        told = " ".join(filter(None, read(model)))
+        assert (told.count("did not answer"), told.count("it took effect"), told.count(old)) == (1, 1, 0)
+        assert ours.texts == ["Pay", "Noted.", new, "Noted."]
+    ours.edit("Pay", "Hi")
+    assert read(model) == ["Hi"]
 
 
 def test_a_background_calls_question_and_approval_are_told_and_hold_nothing_up(serve, start, page):

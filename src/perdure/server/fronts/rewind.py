@@ -31,7 +31,18 @@ async def rewind(session: AnySession, thread: Thread, item: Item) -> None:
         then = fold(entries[: item.ref[0]])
         kept = list(_window_before(item.ref, then, entries, state.unchecked))
         holders = None if then.holders == state.holders else then.holders
+    kept += _news_of_earlier_calls(
+        [entry async for _, entry in entries_of(owner.log.store, session.id, item.ref[0] + 1, head)]
+    )
     await requests.edit(owner, e.Edited(tuple(kept), replaces_through=head, rewinds_to=item.ref, holders=holders))
+
+
+def _news_of_earlier_calls(later: list[e.Entry]) -> Iterator[Message]:
+    """An outcome or a finding comes only once, and the model still remembers the call."""
+    taken_back = {call.id for entry in later if type(entry) is e.ModelReplied for call in entry.message.tool_calls}
+    for entry in later:
+        if isinstance(entry, e.BackgroundFinished | e.OutcomeSettled) and entry.call_id not in taken_back:
+            yield entry.message
 
 
 def _window_before(
