@@ -245,6 +245,7 @@ def test_handoffs_background_calls_and_schedules(serve, start, page):
     expect(page.get_by_text("It is refunded.")).to_be_visible()
     expect(tray.get_by_role("listitem")).to_have_count(1)
     tray.get_by_role("button", name="Cancel").click()
+    expect(page.locator('.call .call[data-state="unknown"]')).to_be_visible()  # the same call, in its own session
     expect(page.locator(".banner")).to_contain_text("1 call may or may not")
     page.keyboard.press("u")
     expect(page.locator(".card")).to_contain_text("cents5")

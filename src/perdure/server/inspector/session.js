@@ -14,6 +14,7 @@ import { WorkflowBar } from "./workflow.js";
 
 const SETTLE_MS = 150; // between two readings of the session, however fast its events come
 const NEAR_THE_END = 80;
+const INNERMOST_UNKNOWN = '.call[data-state="unknown"]:not(:has(.call[data-state="unknown"]))';
 const FAILED = '.call:is([data-state="error"], [data-state="rejected"], [data-state="unknown"]), .failure';
 
 export class SessionView {
@@ -248,7 +249,7 @@ export class SessionView {
 
   #drawBanners() {
     const { status, parent } = this.session;
-    const unknown = [...this.transcript.element.querySelectorAll('.call[data-state="unknown"]')];
+    const unknown = [...this.transcript.element.querySelectorAll(INNERMOST_UNKNOWN)];
     const canRetry = status === "failed" && !this.transcript.isDenied;
     if (!hasChanged(this.#banners, [status, canRetry, unknown.length, this.#isLost])) return;
     const banner = (state, words, label, onclick) =>
