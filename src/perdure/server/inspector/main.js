@@ -23,6 +23,7 @@ async function start() {
   } catch (error) {
     return askForToken(error.status !== 401 ? error.message : token.get() && "That is not this server's token.");
   }
+  byId("token").blur(); // or it keeps the keyboard until the next frame, though hidden
   byId("sign-in").hidden = true;
   byId("app").hidden = false;
   byId("token").value = "";
