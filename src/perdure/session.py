@@ -173,7 +173,9 @@ class Session(Generic[Output, Deps]):
         """
         steering = e.Steered(AgentInput.of(input).to_message(), key=None if key is None else require_name(key, "A key"))
         owner, caller = await self.internal.here(), self.internal.caller
-        if caller.program.kind == "workflow" if caller else (run := owner.log.state.run) and run.is_workflow:
+        run = owner.log.state.run
+        is_workflow = caller.program.kind == "workflow" if caller else bool(run and run.is_workflow)
+        if is_workflow:
             raise SessionError("A workflow has no model to read a steering message; send it a signal")
         await requests.post(owner, e.steer_key(key or new_id()), steering)
 

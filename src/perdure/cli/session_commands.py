@@ -11,17 +11,7 @@ from typing import Any
 
 import msgspec
 
-from perdure import (
-    AgentError,
-    ConfigError,
-    NotFoundError,
-    PendingCall,
-    Runtime,
-    Session,
-    SessionInfo,
-    Wait,
-    events,
-)
+from perdure import AgentError, ConfigError, NotFoundError, PendingCall, Runtime, Session, SessionInfo, Wait, events
 from perdure.cli import remembered, whose_run
 from perdure.cli.hints import Hints
 from perdure.cli.loading import user_name

@@ -119,8 +119,11 @@ class Endpoint:
                 if protocol is None or transport is None:
                     raise aiohttp.ServerDisconnectedError
                 protocol.set_response_params(read_until_eof=True, max_field_size=1 << 16)
-                for piece in (preamble + body,) if len(body) < _WORTH_A_WRITE else (preamble, body):
-                    transport.write(piece)
+                if len(body) < _WORTH_A_WRITE:
+                    transport.write(preamble + body)
+                else:
+                    transport.write(preamble)
+                    transport.write(body)
                 deadline.watch(protocol)
                 head, content = await protocol.read()
                 while head.code < 200:  # an interim response

@@ -58,11 +58,8 @@ async def replay(
         raise ConfigError("replay is for the sessions of agents. Test a workflow with SimulatedRuntime.")
     if not (runs := read_runs(stored.entries)):
         raise ConfigError("The recording holds no run, so there is nothing to replay")
-    model, verdicts, outputs = (
-        RecordedModel(unknown_by_call(stored.entries)),
-        Verdicts(enumerate(stored.entries, 1)),
-        [],
-    )
+    model = RecordedModel(unknown_by_call(stored.entries))
+    verdicts, outputs = Verdicts(enumerate(stored.entries, 1)), []
     agents = offline(agent, runs, model)
     unchecked = {
         tool.name for one in agents.values() for tool in one.tools if isinstance(tool, StandIn) and not tool.real

@@ -106,4 +106,4 @@ class SimulatedRuntime(Runtime):
         if not is_background(info.id, info.parent):
             return self._callers.get((info.id, due.program))
         caller = self._callers.get((info.parent or "", due.program))
-        return caller and Caller(caller.program, caller.own_deps, caller.approve)
+        return caller and caller.lent()

@@ -111,6 +111,10 @@ class Caller(Struct, frozen=True, eq=False):
     def own_deps(self) -> Any:
         return self.context.deps if self.deps is None and self.context is not None else self.deps
 
+    def lent(self) -> Caller:
+        """What it brings to a run that it has not sent."""
+        return Caller(self.program, self.own_deps, self.approve)
+
     def see_values(self, session_values: dict[str, Any]) -> None:
         """Give its context what has changed in the session, and leave what its user has set there since."""
         if self.context is None:

@@ -58,8 +58,8 @@ def _sender(owner: SessionOwner) -> Caller | None:
 
 
 def _lent(owner: SessionOwner, caller: Caller) -> Caller:
-    deps = caller.own_deps
-    return Caller(caller.program, owner.live.context.deps if deps is None else deps, caller.approve)
+    lent = caller.lent()
+    return replace(lent, deps=owner.live.context.deps) if lent.deps is None else lent
 
 
 async def cancel(child: SessionOwner) -> None:

@@ -31,11 +31,6 @@ class Job(NamedTuple):
     asked: set[str]
 
 
-def _lent(caller: Caller) -> Caller:
-    """What it brings to a run whose own sender is gone."""
-    return Caller(caller.program, caller.own_deps, caller.approve)
-
-
 class Callers:
     def __init__(self, services: Services, workers: Workers, log: Log, live: Live, wake: Callable[[], None]) -> None:
         self._services, self._workers, self._log, self._live, self._wake = services, workers, log, live, wake
@@ -98,7 +93,7 @@ class Callers:
     def _stand_ins(self, program: str) -> Iterator[Job]:
         for waiter in self._run_waiters():
             if waiter.may_run and waiter.posted is not None and program in waiter.caller.program.names:
-                yield Job(waiter, _lent(waiter.caller), contextvars.Context(), set())
+                yield Job(waiter, waiter.caller.lent(), contextvars.Context(), set())
                 break
         if (worker := self._worker()) and not worker.is_slice_over and program in worker.callers:
             yield Job(worker, worker.callers[program], contextvars.Context(), set())
@@ -222,7 +217,7 @@ class Callers:
 
     def _serve_next(self, after: RunWaiter) -> None:
         if queued := [run_id for run_id in after.then_serves if e.run_key(run_id) in self._log.inbox.items]:
-            waiter = RunWaiter(queued[0], _lent(after.caller))
+            waiter = RunWaiter(queued[0], after.caller.lent())
             waiter.then_serves, waiter.posted, waiter.variables = queued[1:], after.posted, contextvars.Context()
             self._runs.setdefault(waiter.run_id, []).append(waiter)
 

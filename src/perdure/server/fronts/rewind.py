@@ -23,17 +23,16 @@ async def rewind(session: AnySession, thread: Thread, item: Item) -> None:
     if state.active_run:
         raise SessionError("This thread's run has not stopped yet. Try again in a moment.")
     head, refs = state.head, [slot.ref for slot in state.window.slots]
+    later = [entry async for _, entry in entries_of(owner.log.store, session.id, item.ref[0] + 1, head)]
     holders = None
     if item.ref in refs and head == thread.state.head and thread.last_handoff < item.ref[0]:
         kept: list[Message | e.Ref] = [*refs[: refs.index(item.ref)]]
     else:  # compaction or a guard has taken it out, or a handoff may have followed it
-        entries = [entry async for _, entry in entries_of(owner.log.store, session.id, 1, head)]
-        then = fold(entries[: item.ref[0]])
-        kept = list(_window_before(item.ref, then, entries, state.unchecked))
+        earlier = [entry async for _, entry in entries_of(owner.log.store, session.id, 1, item.ref[0])]
+        then = fold(earlier)
+        kept = list(_window_before(item.ref, then, earlier + later, state.unchecked))
         holders = None if then.holders == state.holders else then.holders
-    kept += _news_of_earlier_calls(
-        [entry async for _, entry in entries_of(owner.log.store, session.id, item.ref[0] + 1, head)]
-    )
+    kept += _news_of_earlier_calls(later)
     await requests.edit(owner, e.Edited(tuple(kept), replaces_through=head, rewinds_to=item.ref, holders=holders))
 
 
