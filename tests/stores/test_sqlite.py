@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -176,9 +177,10 @@ async def test_a_program_that_uses_a_loop_for_each_request_leaves_nothing_behind
         await store.offer(os.urandom(4).hex(), ["a"])
         assert await store.acquire("s")
 
-    for _ in range(50):
-        await asyncio.to_thread(asyncio.run, request())
-        threads.append(threading.active_count())
+    with ThreadPoolExecutor(1) as only:  # the loop's own executor may add a thread whenever its last is slow to idle
+        for _ in range(50):
+            await asyncio.wrap_future(only.submit(asyncio.run, request()))
+            threads.append(threading.active_count())
     await eventually(lambda: sql(sqlite_url, "SELECT count(*) FROM offers") == [(0,)])
     assert max(threads) <= threads[0] + 1
     assert len(os.listdir(sqlite_url.removeprefix("sqlite:///") + "-owners")) == 1
